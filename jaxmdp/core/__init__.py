@@ -1,0 +1,1 @@
+"""The numerical core: transitions, linear systems and batch scheduling. Not public."""

@@ -1,0 +1,155 @@
+"""How a kernel runs over a batch on each platform.
+
+A kernel takes `Transitions` and arrays with a trailing lane axis (see `lanes`). `scheduled` turns
+it into a function of one model. However that function is then mapped, the members are gathered
+into one flat batch and handed to the kernel in groups that suit the platform.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array
+
+from jaxmdp.core import lanes
+from jaxmdp.core.transitions import Interleaved, Stacked
+
+# A CPU group stays in the second-level cache, and stops as soon as its own members are done.
+_CPU_GROUP_BYTES = 256 * 2**10
+# Members that share transitions are swept by one matrix product, which needs width to pay.
+_CPU_SHARED_GROUP_BYTES = 16 * 2**20
+_CPU_SHARED_GROUP = 64
+# A GPU takes the whole batch unless a `[S, S]` matrix for each member would exceed this.
+_ACCELERATOR_GROUP_BYTES = 2**30
+_VECTOR_WIDTH = 16
+
+
+class Plan(NamedTuple):
+    group: int
+    interleave: bool
+
+
+def cpu_plan(size: int, transition: Array) -> Plan:
+    num_matrices, num_states, num_actions, _ = transition.shape
+    chain_bytes = num_states**2 * transition.dtype.itemsize
+    if num_states <= lanes.SHORT_AXIS and size > 1:
+        vectors = max(1, _CPU_GROUP_BYTES // (chain_bytes * num_actions * _VECTOR_WIDTH))
+        return Plan(min(size, min(vectors, 16) * _VECTOR_WIDTH), interleave=True)
+    if num_matrices == 1:
+        group = min(size, _CPU_SHARED_GROUP, _CPU_SHARED_GROUP_BYTES // chain_bytes)
+        return Plan(max(1, group), interleave=False)
+    return Plan(1, interleave=False)
+
+
+def accelerator_plan(size: int, transition: Array) -> Plan:
+    chain_bytes = transition.shape[1] ** 2 * transition.dtype.itemsize
+    num_groups = -(-size * chain_bytes // _ACCELERATOR_GROUP_BYTES)
+    return Plan(-(-size // num_groups), interleave=False)
+
+
+def _batch_size(args: Any) -> int:
+    """The length of the leading axis, which is 1 on leaves that the members share."""
+    return next((len(leaf) for leaf in jax.tree.leaves(args) if len(leaf) != 1), 1)
+
+
+def _run_group(kernel: Callable[..., Any], interleave: bool, transition: Array, *args: Any) -> Any:
+    size = _batch_size((transition, args))
+    layout = Interleaved(jnp.moveaxis(transition, 0, -1)) if interleave else Stacked(transition)
+    args = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), args)
+    results = lanes.widen(kernel(layout, *args, num_lanes=size), size)
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), results)
+
+
+def _run_plan(run_group: Callable[..., Any], plan: Plan, *args: Any) -> Any:
+    size = _batch_size(args)
+    if plan.group == size:
+        return run_group(plan.interleave, *args)
+
+    def solve_group(start: Array | int) -> Any:
+        def members(leaf: Array) -> Array:
+            return leaf if len(leaf) == 1 else lax.dynamic_slice_in_dim(leaf, start, plan.group)
+
+        return run_group(plan.interleave, *jax.tree.map(members, args))
+
+    def step(index: Array, results: Any) -> Any:
+        # Slices are clamped, so a short last group overlaps the one before it.
+        start = index * plan.group
+        store = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(store, results, solve_group(start))
+
+    shapes = jax.eval_shape(solve_group, 0)
+    empty = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape[1:]), leaf.dtype), shapes)
+    return lax.fori_loop(0, -(-size // plan.group), step, empty)
+
+
+def _run_nested(run: Callable[..., Any], args: Any) -> Any:
+    """Runs arguments with two leading axes, each of full length or 1, as flat batches."""
+    shape = jnp.broadcast_shapes(*(leaf.shape[:2] for leaf in jax.tree.leaves(args)))
+
+    if args[0].shape[:2] in (shape, (1, 1)):
+
+        def flatten(leaf: Array) -> Array:
+            if leaf.shape[:2] == (1, 1):
+                return leaf[0]
+            return lax.collapse(jnp.broadcast_to(leaf, shape + leaf.shape[2:]), 0, 2)
+
+        results = run(*jax.tree.map(flatten, args))
+        return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), results)
+
+    # The transitions vary along one axis only. Flattening would copy them along the other.
+    axis = int(shape[1] < shape[0])
+
+    def run_slice(index: Array) -> Any:
+        return run(*jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, axis, False), args))
+
+    results = lax.map(run_slice, jnp.arange(shape[axis]))
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, axis), results)
+
+
+def scheduled(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Turns `kernel(transitions, *args, num_lanes)` into a function of one model's arrays.
+
+    The result has no derivative of its own: call it under `stop_gradient` or a derivative rule.
+    """
+    run_group = jax.jit(functools.partial(_run_group, kernel), static_argnums=0, inline=True)
+
+    @custom_vmap
+    def run(*args: Any) -> Any:
+        size = _batch_size(args)
+        cpu, accelerator = cpu_plan(size, args[0]), accelerator_plan(size, args[0])
+        if cpu == accelerator:
+            return _run_plan(run_group, cpu, *args)
+        return lax.platform_dependent(
+            *args,
+            cpu=functools.partial(_run_plan, run_group, cpu),
+            default=functools.partial(_run_plan, run_group, accelerator),
+        )
+
+    @run.def_vmap
+    def run_mapped(size: int, mapped: Any, *args: Any) -> tuple[Any, Any]:
+        args = jax.tree.map(lambda x, is_mapped: x if is_mapped else x[None], args, tuple(mapped))
+        if size == 0:
+            one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), args)
+            shapes = jax.eval_shape(run, *one)
+            results = jax.tree.map(lambda x: jnp.zeros((0, *x.shape), x.dtype), shapes)
+        else:
+            results = _run_nested(run, args)
+        return results, jax.tree.map(lambda _: True, results)
+
+    @functools.wraps(kernel)
+    def run_one(*args: Any) -> Any:
+        results = run(*jax.tree.map(lambda leaf: leaf[None], args))
+        return jax.tree.map(lambda leaf: leaf[0], results)
+
+    return run_one
+
+
+def over_batch(function: Callable[..., Any], batch_rank: int) -> Callable[..., Any]:
+    """Maps a function of one model over `batch_rank` leading axes of all its arguments."""
+    for _ in range(batch_rank):
+        function = jax.vmap(function)
+    return function

@@ -1,0 +1,97 @@
+"""Array helpers for kernels, which hold one batch member per *lane*.
+
+The lane axis `L` is always last, so a member's scalar `[L]` broadcasts against its vectors
+`[S, L]` and tables `[S, A, L]`. An input that all members share has a single lane.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+T = TypeVar("T")
+
+# XLA's CPU reductions materialise their operand. Written out term by term, a sweep of 8-state
+# models takes 15 ns a model instead of 250. Longer axes would cost too much compile time.
+SHORT_AXIS = 16
+
+
+def _terms(array: Array, axis: int) -> tuple[Array, ...]:
+    axis %= array.ndim
+    return tuple(lax.index_in_dim(array, i, axis, False) for i in range(array.shape[axis]))
+
+
+def total(array: Array, axis: int) -> Array:
+    if array.shape[axis] > SHORT_AXIS:
+        return array.sum(axis)
+    return functools.reduce(lax.add, _terms(array, axis))
+
+
+def largest(array: Array, axis: int) -> Array:
+    if array.shape[axis] > SHORT_AXIS:
+        return array.max(axis)
+    return functools.reduce(lax.max, _terms(array, axis))
+
+
+def best(table: Float[Array, "S A L"]) -> Float[Array, "S L"]:
+    return largest(table, 1)
+
+
+def best_actions(table: Float[Array, "S A L"]) -> Int[Array, "S L"]:
+    """The first action with the largest entry."""
+    if table.shape[1] > SHORT_AXIS:
+        return lax.argmax(table, 1, jnp.int32)
+    highest, *others = _terms(table, 1)
+    actions = jnp.zeros(highest.shape, jnp.int32)
+    for action, entry in enumerate(others, 1):
+        actions = jnp.where(entry > highest, action, actions)
+        highest = lax.max(highest, entry)
+    return actions
+
+
+def choices(actions: Int[Array, "S L"], num_actions: int) -> Bool[Array, "S A L"]:
+    return actions[:, None] == lax.broadcasted_iota(actions.dtype, (1, num_actions, 1), 1)
+
+
+def under(policy: Array, table: Float[Array, "S A L"]) -> Float[Array, "S L"]:
+    """The mean entry in each state, under actions `[S, L]` or probabilities `[S, A, L]`."""
+    if policy.ndim == 2:
+        return total(jnp.where(choices(policy, table.shape[1]), table, 0), 1)
+    return total(jnp.where(policy > 0, policy * table, 0), 1)
+
+
+def extremes(vector: Float[Array, "S L"]) -> tuple[Float[Array, "L"], Float[Array, "L"]]:
+    return vector.min(0), vector.max(0)
+
+
+def span(vector: Float[Array, "S L"]) -> Float[Array, "L"]:
+    low, high = extremes(vector)
+    return high - low
+
+
+def nearest_zero(low: Array, high: Array) -> Array:
+    """The point of `[low, high]` nearest 0: subtracting it makes no entry in range larger."""
+    return jnp.minimum(jnp.maximum(low, 0), high)
+
+
+def when(needed: Array, update: Callable[[T], T], state: T) -> T:
+    """Applies `update` if any lane needs it, and otherwise skips its cost."""
+    return lax.cond(needed.any(), update, lambda state: state, state)
+
+
+def select(condition: Bool[Array, "L"], new: T, old: T) -> T:
+    return jax.tree.map(lambda new, old: jnp.where(condition, new, old), new, old)
+
+
+def widen(tree: T, num_lanes: int) -> T:
+    """Gives every leaf all the lanes, as a loop's carry needs."""
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*leaf.shape[:-1], num_lanes)), tree)
+
+
+def count(*trees: object) -> int:
+    """The number of lanes that the leaves broadcast to."""
+    return max(leaf.shape[-1] for leaf in jax.tree.leaves(trees))

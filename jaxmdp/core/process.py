@@ -1,0 +1,56 @@
+"""A model as the core sees it: rewards to maximise, one per state and action."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+
+class Discounting(NamedTuple):
+    """The discount, for one model or, with a trailing axis, for each lane.
+
+    `leak` is `1 - discount`, kept apart because that subtraction would lose its digits. A NaN
+    leak marks a model that must not be solved.
+    """
+
+    discount: Float[Array, "..."]
+    leak: Float[Array, "..."]
+    terminal: Bool[Array, "S ..."]
+
+    @property
+    def state_discount(self) -> Float[Array, "S ..."]:
+        return jnp.where(self.terminal, 0, self.discount)
+
+    @property
+    def state_leak(self) -> Float[Array, "S ..."]:
+        return jnp.where(self.terminal, 1, self.leak)
+
+
+class Rewards(NamedTuple):
+    """Rewards `mean + remainder`: `-inf` for unavailable actions and 0 in terminal states.
+
+    The remainder keeps digits that a large mean has no room for. `spread` is the size of the
+    terms that were summed to find it, which bounds its rounding. Both broadcast to `mean`.
+    """
+
+    mean: Float[Array, "S A ..."]
+    remainder: Float[Array, "#S #A ..."]
+    spread: Float[Array, "#S #A ..."]
+
+    @classmethod
+    def exact(cls, mean: Array) -> "Rewards":
+        zero = jnp.zeros((1, 1, 1)[: mean.ndim], mean.dtype)
+        return cls(mean, zero, zero)
+
+    def minus(self, offset: Array) -> Array:
+        return (self.mean - offset) + self.remainder
+
+
+class Process(NamedTuple):
+    transition: Float[Array, "S A S"]
+    rewards: Rewards
+    discounting: Discounting
+
+
+def default_rtol(dtype: jnp.dtype) -> float:
+    return 1e-10 if dtype == jnp.float64 else 1e-5

@@ -1,0 +1,206 @@
+"""What a given policy earns, and where it goes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxmdp import inputs, policies
+from jaxmdp.core import lanes
+from jaxmdp.core.batching import over_batch, scheduled
+from jaxmdp.core.implicit import FixedPoint, differentiable
+from jaxmdp.core.linear import System, chain_values, inverse
+from jaxmdp.core.process import Discounting, Process, Rewards
+from jaxmdp.core.transitions import Transitions, expectation, mixture
+from jaxmdp.model import MDP, as_process, require_discounted, signed
+from jaxmdp.policies import nan_unless
+
+
+def evaluate(mdp: MDP, policy: Any = None, *, temperature: Any = 0.0) -> Float[Array, "*batch S"]:
+    """The expected discounted return from each state.
+
+    Args:
+        mdp: A model or a batch of them.
+        policy: `[S]` actions or `[S, A]` probabilities. A model with one action needs none.
+        temperature: Each step also earns this times the policy's entropy, or costs that less.
+
+    >>> import jaxmdp
+    >>> chain = jaxmdp.reward_process([[0, 1], [0, 1]], reward=[0, 1], discount=0.5)
+    >>> print(evaluate(chain))
+    [1. 2.]
+    """
+    return _call(_values, mdp, policy, temperature)
+
+
+def q_values(mdp: MDP, policy: Any = None, *, temperature: Any = 0.0) -> Float[Array, "*batch S A"]:
+    """The return from taking each action and then following `policy`.
+
+    Unavailable actions get `-inf`, or `+inf` for costs.
+    """
+    return _call(_q_values, mdp, policy, temperature)
+
+
+def advantages(
+    mdp: MDP, policy: Any = None, *, temperature: Any = 0.0
+) -> Float[Array, "*batch S A"]:
+    """Q-values minus values, computed without the rounding that the subtraction would add."""
+    return _call(_advantages, mdp, policy, temperature)
+
+
+def expected_return(
+    mdp: MDP, policy: Any = None, *, temperature: Any = 0.0
+) -> Float[Array, "*batch"]:
+    """The expected discounted return from `mdp.initial`."""
+    return _call(_expected_return, mdp, policy, temperature)
+
+
+def occupancy(mdp: MDP, policy: Any = None) -> Float[Array, "*batch S A"]:
+    """Discounted visits to each state and action from `mdp.initial`; 0 in terminal states."""
+    return _call(_occupancy, mdp, policy)
+
+
+def successor_representation(mdp: MDP, policy: Any = None) -> Float[Array, "*batch S S"]:
+    """Discounted visits to each state (column) from each start (row); 0 for terminal states."""
+    return _call(_successor_representation, mdp, policy)
+
+
+def policy_transition(mdp: MDP, policy: Any = None) -> Float[Array, "*batch S S"]:
+    """The Markov chain that `policy` induces. Terminal states are absorbing."""
+    return _call(_policy_transition, mdp, policy, discounted=False)
+
+
+def backup(mdp: MDP, values: Any) -> Float[Array, "*batch S A"]:
+    """One Bellman step: the reward, plus the discounted mean of `values` at the next state.
+
+    Terminal states count as worth 0, whatever `values` holds for them.
+    """
+    values = inputs.numbers("values", values)
+    inputs.require_shape("values", values, mdp.terminal.shape)
+    return _backup_batch(mdp, inputs.on_device("values", values, mdp.dtype))
+
+
+@jax.jit
+def _backup_batch(mdp: MDP, values: Array) -> Array:
+    def one(mdp: MDP, values: Array) -> Array:
+        process = as_process(mdp)
+        future = expectation(process.transition, jnp.where(mdp.terminal, 0, values))
+        future = jnp.where(mdp.available, process.discounting.state_discount[:, None] * future, 0)
+        return signed(mdp, process.rewards.minus(0)) + future
+
+    result = over_batch(one, len(mdp.batch_shape))(mdp, values)
+    return result * nan_unless(mdp._valid)[..., None, None]
+
+
+def as_temperature(mdp: MDP, temperature: Any) -> Array | None:
+    """A temperature for each member, or None for a plain zero, which needs no entropy."""
+    if isinstance(temperature, int | float) and temperature == 0:
+        return None
+    temperature = inputs.numbers("temperature", temperature)
+    inputs.require_between("temperature", temperature, 0)
+    temperature = inputs.with_batch("temperature", temperature, mdp.batch_shape, ())
+    return inputs.on_device("temperature", temperature, mdp.dtype)
+
+
+def _call(
+    function: Callable[..., Array],
+    mdp: MDP,
+    policy: Any,
+    temperature: Any = 0.0,
+    discounted: bool = True,
+) -> Array:
+    if discounted:
+        require_discounted(mdp)
+    policy = policies.as_policy(mdp, policy)
+    temperature = as_temperature(mdp, temperature)
+    result, all_good = _run_batch(function, discounted, mdp, policy, temperature)
+    if not inputs.is_traced(policy) and (inputs.is_traced(all_good) or not all_good):
+        policies.require_valid(mdp, policy)
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run_batch(
+    function: Callable[..., Array], discounted: bool, mdp: MDP, *args: Any
+) -> tuple[Array, Array]:
+    def one(mdp: MDP, policy: Array, temperature: Array | None) -> tuple[Array, Array]:
+        policy, good = policies.clean(mdp, policy)
+        process = as_process(mdp)
+        valid = mdp._valid & good.all()
+        if discounted:
+            valid &= process.discounting.leak > 0
+        bonus = None
+        if temperature is not None:
+            valid &= (temperature >= 0) & (temperature < jnp.inf)
+            bonus = temperature * policies.entropy(policy if policy.ndim == 2 else jnp.ones((mdp.num_states, 1), mdp.dtype))
+        return function(mdp, process, policy, bonus) * nan_unless(valid), good.all()
+
+    result, good = over_batch(one, len(mdp.batch_shape))(mdp, *args)
+    return result, good.all()
+
+
+@scheduled
+def _fixed_point(
+    transitions: Transitions,
+    rewards: Rewards,
+    discounting: Discounting,
+    policy: Array,
+    bonus: Float[Array, "S L"] | None,
+    *,
+    num_lanes: int,
+) -> FixedPoint:
+    # The rewards' common level is taken out before mixing, whose rounding would scale with it.
+    level = lanes.nearest_zero(*lanes.extremes(lanes.under(policy, rewards.mean)))
+    reward = lanes.under(policy, rewards.minus(level))
+    if bonus is not None:
+        reward += bonus
+    chain_rewards = Rewards.exact(reward[:, None])
+    gain, deviation = chain_values(transitions.under(policy), chain_rewards, discounting, num_lanes)
+    future = discounting.state_discount[:, None] * transitions.expect(deviation)
+    q_values = rewards.minus(level) + future
+    values = lanes.under(policy, q_values) + (0 if bonus is None else bonus)
+    return FixedPoint(level + gain, deviation, q_values - values[:, None])
+
+
+def _values_and_advantages(
+    mdp: MDP, process: Process, policy: Array, bonus: Array | None
+) -> tuple[Array, Array]:
+    point = _fixed_point(*lax.stop_gradient((*process, policy, bonus)))
+    values, advantages = differentiable(process, policy, bonus, point)
+    return signed(mdp, values), signed(mdp, advantages)
+
+
+def _values(*args: Any) -> Array:
+    return _values_and_advantages(*args)[0]
+
+
+def _advantages(*args: Any) -> Array:
+    return _values_and_advantages(*args)[1]
+
+
+def _q_values(*args: Any) -> Array:
+    values, advantages = _values_and_advantages(*args)
+    return values[:, None] + advantages
+
+
+def _expected_return(mdp: MDP, *args: Any) -> Array:
+    return lanes.total(mdp.initial * _values(mdp, *args), 0)
+
+
+def _occupancy(mdp: MDP, process: Process, policy: Array, _: None) -> Array:
+    visits = System(process.transition, policy, process.discounting).solve(mdp.initial, True)
+    if policy.ndim == 1:
+        policy = jax.nn.one_hot(policy, mdp.num_actions, dtype=mdp.dtype)
+    return visits[:, None] * policy
+
+
+def _successor_representation(mdp: MDP, process: Process, policy: Array, _: None) -> Array:
+    return inverse(System(process.transition, policy, process.discounting))
+
+
+def _policy_transition(mdp: MDP, process: Process, policy: Array, _: None) -> Array:
+    stay = jnp.eye(mdp.num_states, dtype=mdp.dtype)
+    return jnp.where(mdp.terminal[:, None], stay, mixture(process.transition, policy))

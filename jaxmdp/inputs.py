@@ -1,0 +1,96 @@
+"""Turning what users pass into arrays of the right type and shape."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from jaxmdp.core.memory import require_room
+
+Shape = tuple[int, ...]
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def numbers(name: str, value: Any) -> Any:
+    """`value` as a NumPy or JAX array of real numbers, with none of its digits lost yet."""
+    if not isinstance(value, jax.Array):
+        try:
+            value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise ValueError(f"{name} must hold real numbers, but its type is {value.dtype}.")
+    return value
+
+
+def float_type(*arrays: Any) -> np.dtype:
+    """The widest float type among the arrays as JAX holds them, and at least float32."""
+    floats = [array.dtype for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+    wide = not floats or any(dtype.itemsize > 4 for dtype in floats)
+    return jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
+
+
+def on_device(name: str, array: Any, dtype: DTypeLike) -> Array:
+    if isinstance(array, np.ndarray):
+        require_room(name, array.shape, dtype)
+        return jax.device_put(array.astype(dtype, copy=False))
+    return jnp.asarray(array, dtype)
+
+
+def require_shape(name: str, array: Any, *allowed: Shape, hint: str = "") -> None:
+    if array.shape not in allowed:
+        expected = " or ".join(map(str, dict.fromkeys(allowed)))
+        raise ValueError(f"{name} has shape {array.shape}, but must have shape {expected}. {hint}")
+
+
+def with_batch(name: str, array: Any, batch: Shape, shape: Shape, hint: str = "") -> Any:
+    """Broadcasts an array that may leave out the batch axes."""
+    require_shape(name, array, shape, batch + shape, hint=hint)
+    return array.__array_namespace__().broadcast_to(array, batch + shape)
+
+
+def first(faults: Any) -> Shape | None:
+    """The index of the first true entry."""
+    faults = np.asarray(faults)
+    if not faults.any():
+        return None
+    return tuple(map(int, np.unravel_index(faults.argmax(), faults.shape)))
+
+
+def flags(name: str, value: Any, batch: Shape, shape: Shape) -> Array:
+    """A boolean mask, which may be given as zeros and ones."""
+    array = numbers(name, value)
+    hint = "It is a mask of booleans, not a list of indices."
+    if array.dtype != bool:
+        if not is_traced(array) and not np.isin(array, (0, 1)).all():
+            bad = np.asarray(array)[~np.isin(array, (0, 1))].flat[0]
+            raise ValueError(f"{name} holds {bad}, which is neither true nor false. {hint}")
+        array = array != 0
+    return on_device(name, with_batch(name, array, batch, shape, hint), bool)
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """A size or a number of steps, which has to be known when JAX traces."""
+    if is_traced(value):
+        raise ValueError(f"{name} sets a shape, so it cannot be traced. Make it a static argument.")
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf" or not value >= minimum or value % 1:
+        raise ValueError(f"{name} is {value!r}, but must be a whole number of at least {minimum}.")
+    return int(value)
+
+
+def require_between(name: str, value: Any, low: float, high: float = np.inf) -> None:
+    """Checks a concrete option. A traced one is left to whatever uses it."""
+    if is_traced(value):
+        return
+    array = np.asarray(value)
+    index = first(~(np.isfinite(array) & (array >= low) & (array <= high)))
+    if index is not None:
+        where = f"{name}{list(index)}" if index else name
+        limits = f"between {low:g} and {high:g}" if high < np.inf else f"finite and at least {low:g}"
+        raise ValueError(f"{where} is {array[index].item():.10g}, but must be {limits}.")

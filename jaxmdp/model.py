@@ -1,0 +1,334 @@
+"""The model: an immutable, validated pytree of arrays."""
+
+import dataclasses
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxmdp import inputs, validation
+from jaxmdp.core import lanes
+from jaxmdp.core.memory import require_room
+from jaxmdp.core.process import Discounting, Process, Rewards
+from jaxmdp.probabilities import blank, normalize
+
+_FIELDS = ("transition", "reward", "discount", "initial", "terminal", "action_mask")
+_LEAVES = (*_FIELDS, "_discount_rounding", "_good_rows", "_expected_reward", "_valid")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class MDP:
+    """A finite Markov decision process with `S` states and `A` actions, or a batch of them.
+
+    Axes of `transition` before the last three are batch axes. `reward` has them too. The other
+    arrays may leave them out.
+
+    Args:
+        transition: `[S, A, S]`. `transition[s, a, t]` is the probability of moving to `t`. Rows
+            must sum to within 1e-5 of 1, and are stored divided by their sums.
+        reward: `[S]`, `[S, A]` or `[S, A, S]`, paid on leaving `s`. `-inf` forbids an action.
+        discount: In `[0, 1]`.
+        initial: `[S]`, the start distribution. Uniform by default.
+        terminal: `[S]` booleans. These states are worth 0, and their rows are ignored.
+        action_mask: `[S, A]` booleans, true where available. Other rows are ignored.
+        minimize: Whether `reward` holds costs. Results are then costs, and `+inf` forbids.
+
+    Raises:
+        ValueError: A shape is wrong, or a concrete value is. A traced bad value instead makes the
+            results of its own batch member NaN.
+
+    >>> mdp = MDP([[[1, 0], [0, 1]], [[0, 1], [1, 0]]], reward=[0, 1], discount=0.9)
+    >>> mdp.replace(discount=0.5)
+    MDP(2 states, 2 actions, discount 0.5, float32)
+    """
+
+    transition: Float[Array, "*batch S A S"]
+    reward: Float[Array, "..."]
+    discount: Float[Array, "*batch"]
+    initial: Float[Array, "*batch S"]
+    terminal: Bool[Array, "*batch S"]
+    action_mask: Bool[Array, "*batch S A"]
+    minimize: bool
+    _discount_rounding: Float[Array, "*batch"]  # the stored discount minus the given one
+    _good_rows: Bool[Array, "*batch S A"]
+    _expected_reward: Rewards | None  # for rewards that depend on the next state
+    _valid: Bool[Array, "*batch"]
+
+    def __init__(
+        self,
+        transition: Any,
+        reward: Any,
+        discount: Any,
+        *,
+        initial: Any = None,
+        terminal: Any = None,
+        action_mask: Any = None,
+        minimize: bool = False,
+    ) -> None:
+        fields = (transition, reward, discount, initial, terminal, action_mask)
+        self._assign(dict(zip(_FIELDS, fields, strict=True), minimize=minimize))
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed, checked like a new model."""
+        if unknown := changes.keys() - {*_FIELDS, "minimize"}:
+            raise TypeError(f"MDP has no field {min(unknown)!r}. It has {', '.join(_FIELDS)}.")
+        model = object.__new__(type(self))
+        vars(model).update(vars(self))
+        model._assign(changes)
+        return model
+
+    def _assign(self, given: dict[str, Any]) -> None:
+        # Concrete fields stay concrete under `jit`, so that they can still be refused.
+        with jax.ensure_compile_time_eval():
+            vars(self).update(_convert(vars(self), given))
+            vars(self).update(_valid=validation.valid_members(self, given))
+
+    @property
+    def num_states(self) -> int:
+        return self.transition.shape[-1]
+
+    @property
+    def num_actions(self) -> int:
+        return self.transition.shape[-2]
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.transition.shape[:-3]
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The float type of the arrays, and of every result."""
+        return self.transition.dtype
+
+    @property
+    def available(self) -> Bool[Array, "*batch S A"]:
+        """The actions that neither the mask nor an infinite reward forbids.
+
+        A terminal state has the actions that its mask allows, or all if it allows none.
+        """
+        forbidden = self._action_reward == (jnp.inf if self.minimize else -jnp.inf)
+        in_terminal = self.action_mask | ~self.action_mask.any(-1, keepdims=True)
+        return jnp.where(self.terminal[..., None], in_terminal, self.action_mask & ~forbidden)
+
+    @property
+    def _action_reward(self) -> Float[Array, "*batch S #A"]:
+        if self._expected_reward is not None:
+            return self._expected_reward.mean
+        return self.reward[..., None] if self.reward.ndim == self.terminal.ndim else self.reward
+
+    def __getitem__(self, index: Any) -> Self:
+        """Selects from the batch axes, as NumPy would."""
+        if not self.batch_shape:
+            raise IndexError("This model has no batch axes to index.")
+        members = np.arange(self._valid.size).reshape(self.batch_shape)
+        # NumPy raises where JAX would clamp an index that is out of range.
+        chosen = jnp.asarray(members)[index] if inputs.is_traced(index) else members[index]
+        return _take_members(self, chosen)
+
+    def __len__(self) -> int:
+        if not self.batch_shape:
+            raise TypeError("This model has no batch axes, so it has no length.")
+        return self.batch_shape[0]
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[index] for index in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise dataclasses.FrozenInstanceError(f"An MDP is immutable. Use replace({name}=...).")
+
+    def __repr__(self) -> str:
+        if not isinstance(self.transition, jax.Array):
+            return object.__repr__(self)
+        parts = [f"{self.num_states} states", f"{self.num_actions} actions"]
+        if self.batch_shape:
+            parts.insert(0, f"batch {self.batch_shape}")
+        if not inputs.is_traced(self.discount) and len(np.unique(self.discount)) == 1:
+            parts.append(f"discount {np.unique(self.discount)[0]:.7g}")
+        return f"MDP({', '.join([*parts, *['costs'] * self.minimize, self.dtype.name])})"
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], bool]:
+        return operator.attrgetter(*_LEAVES)(self), self.minimize
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], bool]:
+        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
+        return leaves, self.minimize
+
+    @classmethod
+    def tree_unflatten(cls, minimize: bool, leaves: Iterable[Any]) -> Self:
+        model = object.__new__(cls)
+        vars(model).update(zip(_LEAVES, leaves, strict=True), minimize=minimize)
+        return model
+
+
+@jax.jit
+def _take_members(model: MDP, members: Array) -> Any:
+    rank = len(model.batch_shape)
+    return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, rank)[members], model)
+
+
+def _convert(old: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The leaves of a model in which the `given` fields replace the `old` ones."""
+    new = dict(old)
+    new["minimize"] = bool(given.get("minimize", old.get("minimize")))
+    transition = inputs.numbers("transition", given.get("transition", old.get("transition")))
+    reward = inputs.numbers("reward", given.get("reward", old.get("reward")))
+    validation.check_transition_shape(transition.shape)
+    validation.check_reward_shape(reward, transition.shape)
+    batch, (num_states, num_actions) = transition.shape[:-3], transition.shape[-3:-1]
+    dtype = inputs.float_type(transition, reward)
+
+    if old and (old["transition"].shape, old["transition"].dtype) != (transition.shape, dtype):
+        # The other fields have to be checked against the new shape, or take the new type.
+        kept = {name: old[name] for name in _FIELDS}
+        if not inputs.is_traced(old["discount"]):
+            kept["discount"] = np.float64(old["discount"]) - np.float64(old["_discount_rounding"])
+        given = kept | given
+
+    if "terminal" in given:
+        terminal = np.zeros(num_states, bool) if given["terminal"] is None else given["terminal"]
+        new["terminal"] = inputs.flags("terminal", terminal, batch, (num_states,))
+    if "action_mask" in given:
+        shape = (num_states, num_actions)
+        mask = np.ones(shape, bool) if given["action_mask"] is None else given["action_mask"]
+        new["action_mask"] = inputs.flags("action_mask", mask, batch, shape)
+    if "discount" in given:
+        new["discount"], new["_discount_rounding"] = _split(given["discount"], batch, dtype)
+    if "initial" in given:
+        new["initial"] = _start_distribution(given["initial"], batch, num_states, dtype)
+    if "transition" in given:
+        transition = inputs.on_device("transition", transition, dtype)
+        normalized = _normalize_transition(transition, new["action_mask"], new["terminal"])
+        new["transition"], new["_good_rows"] = normalized
+    if given.keys() & {"transition", "reward"}:
+        new["reward"] = reward = inputs.on_device("reward", reward, dtype)
+        per_transition = reward.ndim == transition.ndim
+        new["_expected_reward"] = _expect(new["transition"], reward) if per_transition else None
+    return new
+
+
+def _split(value: Any, batch: inputs.Shape, dtype: np.dtype) -> tuple[Array, Array]:
+    """A discount rounded to `dtype`, and what rounding added."""
+    discount = inputs.numbers("discount", value)
+    inputs.require_between("discount", discount, 0, 1)
+    hint = "To try many discounts on one model, use jax.vmap."
+    discount = inputs.with_batch("discount", discount, batch, (), hint)
+    rounded = discount.astype(dtype)
+    if discount.dtype.itemsize > dtype.itemsize:
+        rounding = np.asarray(0) if inputs.is_traced(discount) else rounded - discount
+    else:
+        rounding = np.asarray(0)
+    rounding = np.broadcast_to(rounding, batch)
+    return inputs.on_device("discount", rounded, dtype), inputs.on_device("discount", rounding, dtype)
+
+
+def _start_distribution(value: Any, batch: inputs.Shape, size: int, dtype: np.dtype) -> Array:
+    if value is None:
+        return inputs.on_device("initial", np.full((*batch, size), 1 / size), dtype)
+    hint = "It is a distribution over states: for one start state use jax.nn.one_hot."
+    initial = inputs.with_batch("initial", inputs.numbers("initial", value), batch, (size,), hint)
+    return normalize(inputs.on_device("initial", initial, dtype))[0]
+
+
+@jax.jit
+def _normalize_transition(transition: Array, mask: Array, terminal: Array) -> tuple[Array, Array]:
+    return normalize(transition, mask & ~terminal[..., None])
+
+
+@jax.jit
+def _expect(transition: Array, reward: Array) -> Rewards:
+    possible, finite = transition > 0, jnp.isfinite(reward)
+    axis = reward.ndim - 1
+    infinite_part = lanes.total(jnp.where(possible & ~finite, lax.stop_gradient(reward), 0), axis)
+    reward = blank(reward, finite, possible)
+    mean = lax.stop_gradient(lanes.total(transition * reward, axis))
+    excess = transition * (reward - mean[..., None])
+    spread = lax.stop_gradient(lanes.total(jnp.abs(excess), axis))
+    return Rewards(mean + infinite_part, lanes.total(excess, axis), spread)
+
+
+def signed(mdp: MDP, array: Array) -> Array:
+    """Converts between rewards and the model's own units, which may be costs."""
+    return 0 - array if mdp.minimize else array
+
+
+def as_process(mdp: MDP) -> Process:
+    """One model in the form that the core solves."""
+    available, live = mdp.available, ~mdp.terminal[:, None]
+    used = available & live
+    ignored = jnp.where(available, 0, -jnp.inf).astype(mdp.dtype)
+    rewards = Rewards.exact(jnp.where(used, signed(mdp, mdp._action_reward), ignored))
+    if mdp._expected_reward is not None:
+        _, remainder, spread = mdp._expected_reward
+        remainder, spread = jnp.where(used, signed(mdp, remainder), 0), jnp.where(used, spread, 0)
+        rewards = Rewards(rewards.mean, remainder, spread)
+    leak = (1 - mdp.discount) + mdp._discount_rounding
+    return Process(mdp.transition, rewards, Discounting(mdp.discount, leak, mdp.terminal))
+
+
+def require_discounted(mdp: MDP) -> None:
+    if inputs.is_traced(mdp.discount, mdp._discount_rounding):
+        return
+    if (np.asarray(mdp.discount) - 1 == np.asarray(mdp._discount_rounding)).any():
+        raise NotImplementedError(
+            "discount is 1, and undiscounted values are not supported. Use a discount below 1."
+        )
+
+
+def reward_process(
+    transition: Any,
+    reward: Any,
+    discount: Any,
+    *,
+    initial: Any = None,
+    terminal: Any = None,
+    minimize: bool = False,
+) -> MDP:
+    """A Markov reward process, as an `MDP` with one action that needs no policy.
+
+    `transition` is `[S, S]`, and `reward` is `[S]` or `[S, S]`. The rest is as for `MDP`.
+    """
+    transition, reward = inputs.numbers("transition", transition), inputs.numbers("reward", reward)
+    if transition.ndim < 2 or transition.shape[-1] != transition.shape[-2]:
+        raise ValueError(f"transition has shape {transition.shape}, but must be [..., S, S].")
+    inputs.require_shape("reward", reward, transition.shape[:-1], transition.shape)
+    if reward.ndim == transition.ndim:
+        reward = reward[..., None, :]
+    options = {"initial": initial, "terminal": terminal, "minimize": minimize}
+    return MDP(transition[..., None, :], reward, discount, **options)
+
+
+def stack(models: Iterable[MDP]) -> MDP:
+    """Joins models with the same states and actions along a new first batch axis."""
+    models = list(models)
+    if not models:
+        raise ValueError("stack needs at least one model.")
+    lead = models[0]
+    for index, model in enumerate(models):
+        if (model.transition.shape, model.minimize) != (lead.transition.shape, lead.minimize):
+            raise ValueError(
+                f"Model {index} is {model}, but model 0 is {lead}. Stacked models need the same "
+                "shape, and must all hold rewards or all hold costs."
+            )
+    require_room("transition", (len(models), *lead.transition.shape), lead.dtype)
+    shape = max((model.reward.shape for model in models), key=len)
+    dtype = inputs.float_type(*(model.reward for model in models))
+
+    def like_the_rest(model: MDP) -> MDP:
+        if (model.reward.shape, model.dtype) == (shape, dtype):
+            return model
+        reward = jnp.expand_dims(model.reward, range(model.reward.ndim, len(shape)))
+        return model.replace(reward=jnp.broadcast_to(reward, shape).astype(dtype))
+
+    def join(*leaves: Array) -> Array:
+        # Compiling a concatenation of thousands of operands takes far longer than copying them.
+        return jnp.stack(leaves) if inputs.is_traced(leaves) else jax.device_put(np.stack(leaves))
+
+    return jax.tree.map(join, *map(like_the_rest, models))

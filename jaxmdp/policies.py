@@ -1,0 +1,133 @@
+"""Making policies, and checking the ones that users bring.
+
+A policy is `[S]` integer actions or `[S, A]` probabilities, after the model's batch axes.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxmdp import inputs
+from jaxmdp.core import lanes
+from jaxmdp.model import MDP, signed
+from jaxmdp.probabilities import explain_row, normalize, subscript
+
+
+def action_table(mdp: MDP, name: str, value: Any) -> Float[Array, "*batch S A"]:
+    table = inputs.numbers(name, value)
+    inputs.require_shape(name, table, mdp.action_mask.shape)
+    return inputs.on_device(name, table, mdp.dtype)
+
+
+def uniform_policy(mdp: MDP) -> Float[Array, "*batch S A"]:
+    """Equal probability on each available action."""
+    return softmax_policy(mdp, np.zeros(mdp.action_mask.shape, mdp.dtype))
+
+
+def softmax_policy(mdp: MDP, logits: Any) -> Float[Array, "*batch S A"]:
+    """The softmax of `logits`, `[S, A]`, over the available actions."""
+    return _softmax(mdp, action_table(mdp, "logits", logits))
+
+
+@jax.jit
+def _softmax(mdp: MDP, logits: Array) -> Array:
+    logits = jnp.where(mdp.terminal[..., None] & ~jnp.isfinite(logits), 0, logits)
+    logits = jnp.where(mdp.available, logits, -jnp.inf)
+    weights = jnp.exp(logits - lax.stop_gradient(lanes.largest(logits, -1))[..., None])
+    return weights / lanes.total(weights, -1)[..., None]
+
+
+def greedy_policy(mdp: MDP, q_values: Any) -> Float[Array, "*batch S A"]:
+    """Equal probability on the available actions with the highest Q-value, or the lowest cost."""
+    return epsilon_greedy_policy(mdp, q_values, 0.0)
+
+
+def epsilon_greedy_policy(mdp: MDP, q_values: Any, epsilon: Any) -> Float[Array, "*batch S A"]:
+    """`uniform_policy` with probability `epsilon`, and otherwise `greedy_policy`."""
+    epsilon = inputs.numbers("epsilon", epsilon)
+    inputs.require_shape("epsilon", epsilon, (), mdp.batch_shape)
+    inputs.require_between("epsilon", epsilon, 0, 1)
+    return _epsilon_greedy(mdp, action_table(mdp, "q_values", q_values), epsilon)
+
+
+@jax.jit
+def _epsilon_greedy(mdp: MDP, q_values: Array, epsilon: Array) -> Array:
+    q_values = jnp.where(mdp.terminal[..., None], 0, signed(mdp, q_values))
+    q_values = jnp.where(mdp.available, q_values, -jnp.inf)
+    is_best = q_values == q_values.max(-1, keepdims=True)
+    greedy = _softmax(mdp, jnp.where(is_best, 0, -jnp.inf).astype(mdp.dtype))
+    uniform = _softmax(mdp, jnp.zeros_like(q_values))
+    epsilon = epsilon.astype(mdp.dtype)[..., None, None]
+    return ((1 - epsilon) * greedy + epsilon * uniform) * nan_unless((epsilon >= 0) & (epsilon <= 1))
+
+
+def nan_unless(valid: Bool[Array, "..."]) -> Array:
+    """A factor that spoils a result and, unlike `where`, its derivatives too."""
+    return jnp.where(valid, 1.0, jnp.nan)
+
+
+def entropy(policy: Float[Array, "S A"]) -> Float[Array, "S"]:
+    # Smaller probabilities add nothing, and their second derivatives would overflow.
+    counts = policy > jnp.finfo(policy.dtype).tiny ** 0.5
+    return -lanes.total(policy * jnp.log(jnp.where(counts, policy, 1)), 1)
+
+
+def as_policy(mdp: MDP, policy: Any) -> Array:
+    """Converts a policy and checks its shape. `clean` checks its values."""
+    states = mdp.terminal.shape
+    if policy is None:
+        if mdp.num_actions > 1:
+            raise ValueError(f"This model has {mdp.num_actions} actions, so it needs a policy.")
+        policy = np.zeros(states, np.int32)
+    policy = inputs.numbers("policy", policy)
+    hint = "That is [S] actions or [S, A] probabilities, after the model's batch axes."
+    inputs.require_shape("policy", policy, states, mdp.action_mask.shape, hint=hint)
+    if policy.shape != states:
+        return inputs.on_device("policy", policy, mdp.dtype)
+    if not jnp.issubdtype(policy.dtype, jnp.integer):
+        raise ValueError(
+            f"policy has shape {states}, so it lists actions and must hold integers, but its type "
+            f"is {policy.dtype}. Use policy.astype(int), or give [S, A] probabilities."
+        )
+    if policy.dtype.itemsize > 4:
+        policy = policy.clip(None, np.iinfo(np.int32).max).clip(-(2**31), None)
+    return inputs.on_device("policy", policy, np.int32)
+
+
+def clean(mdp: MDP, policy: Array) -> tuple[Array, Bool[Array, "*batch S"]]:
+    """The policy that counts, with terminal rows replaced, and the states in which it is valid."""
+    available = mdp.available
+    actions = jnp.arange(mdp.num_actions, dtype=jnp.int32)
+    fallback = lax.argmax(available, available.ndim - 1, jnp.int32)
+    if policy.ndim == mdp.terminal.ndim:
+        policy = jnp.where(mdp.terminal, fallback, policy)
+        return policy, (available & (policy[..., None] == actions)).any(-1)
+    policy, good = normalize(jnp.where(mdp.terminal[..., None], fallback[..., None] == actions, policy))
+    return policy, good & ~(~available & (policy > 0)).any(-1)
+
+
+def require_valid(mdp: MDP, policy: Array) -> None:
+    """Raises if a concrete policy is bad, whichever of the model's fields are traced."""
+    with jax.ensure_compile_time_eval():
+        _, good = clean(mdp, policy)
+    if inputs.is_traced(good) or (state := inputs.first(~np.asarray(good))) is None:
+        return
+    given = np.asarray(policy)
+    if given.ndim == good.ndim:
+        problem = "not available there" if 0 <= given[state] < mdp.num_actions else "out of range"
+        raise ValueError(
+            f"{subscript('policy', state)} is {given[state]}, an action that is {problem}. "
+            f"Actions run from 0 to {mdp.num_actions - 1}, and mdp.available shows those allowed."
+        )
+    with jax.ensure_compile_time_eval():
+        if not normalize(given[state])[1]:
+            raise ValueError(explain_row("policy", given, state))
+        index = (*state, int(np.argmax(~np.asarray(mdp.available[state]) & (given[state] > 0))))
+    raise ValueError(
+        f"{subscript('policy', index)} is {given[index]:g}, but that action is not available. "
+        "softmax_policy and uniform_policy respect the mask."
+    )

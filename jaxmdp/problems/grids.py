@@ -1,0 +1,137 @@
+"""Gridworlds. State `row * width + column` is a cell, and the actions are up, right, down, left."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jaxmdp import inputs
+from jaxmdp.core.batching import over_batch
+from jaxmdp.core.memory import require_room
+from jaxmdp.model import MDP
+from jaxmdp.problems.random import as_keys
+
+_MOVES = np.array([(-1, 0), (0, 1), (1, 0), (0, -1)])
+_FLOOR, _WALL, _START = ".", "#", "S"
+
+
+def gridworld(
+    layout: str | Sequence[str],
+    discount: Any = 0.99,
+    *,
+    slip: Any = 0.0,
+    step_reward: Any = -1.0,
+    exits: Mapping[str, Any] | None = None,
+) -> MDP:
+    """A gridworld from a text map.
+
+    Moving into a wall or off the map leaves the agent where it is. Walls keep their state numbers,
+    as terminal states that are never entered, so `values.reshape(height, width)` is the map.
+
+    Args:
+        layout: Rows of `.` (floor), `#` (wall), `S` (start) and exits, as lines or a list. Spaces
+            and blank lines are ignored. Without an `S`, episodes start on any floor cell.
+        discount: The model's discount.
+        slip: The probability of moving at a right angle to the action, half to each side.
+        step_reward: Paid on every step.
+        exits: The characters that end an episode, each with an extra reward for entering it.
+            By default `{"G": 0.0}`.
+
+    >>> import jaxmdp
+    >>> mdp = gridworld(["S#G", "..."], discount=0.5)
+    >>> print(jaxmdp.solve(mdp).values.reshape(2, 3))
+    [[-1.875  0.     0.   ]
+     [-1.75  -1.5   -1.   ]]
+    """
+    exits = {"G": 0.0} if exits is None else exits
+    for symbol in exits:
+        if len(symbol) != 1 or symbol.isspace() or symbol in (_FLOOR, _WALL, _START):
+            raise ValueError(f"exits has {symbol!r}. Use one character other than '.', '#' or 'S'.")
+    cells = _read_map(layout, {_FLOOR, _WALL, _START, *exits})
+    inputs.require_between("slip", slip, 0, 1)
+    require_room("transition", (cells.size, len(_MOVES), cells.size), jnp.result_type(float))
+    start = cells == (_START if _START in cells else _FLOOR)
+    if not start.any():
+        raise ValueError("layout has no cell to start from. Add an 'S' or a '.'.")
+
+    transition = _moves(cells == _WALL, slip)
+    reward = jnp.full(transition.shape[:2], step_reward, transition.dtype)
+    if inputs.is_traced(exits) or any(exits.values()):
+        bonus = sum((cells == symbol).ravel() * value for symbol, value in exits.items())
+        reward = reward[..., None] + jnp.asarray(bonus)[None, None]
+    terminal = np.isin(cells, [_WALL, *exits]).ravel()
+    return MDP(transition, reward, discount, initial=start.ravel() / start.sum(), terminal=terminal)
+
+
+def _read_map(layout: str | Sequence[str], symbols: set[str]) -> np.ndarray:
+    lines = layout.splitlines() if isinstance(layout, str) else layout
+    rows = [row for line in lines if (row := "".join("".join(line).split()))]
+    if not rows:
+        raise ValueError("layout is empty.")
+    for number, row in enumerate(rows):
+        if len(row) != len(rows[0]):
+            raise ValueError(
+                f"layout row {number} has {len(row)} cells, but row 0 has {len(rows[0])}. Spaces "
+                "are ignored: write floor as '.'."
+            )
+        for column, symbol in enumerate(row):
+            if symbol not in symbols:
+                raise ValueError(
+                    f"layout has {symbol!r} at row {number}, column {column}. Known cells are "
+                    f"{sorted(symbols)}; name other exits in exits."
+                )
+    return np.array([list(row) for row in rows])
+
+
+def maze(
+    key: PRNGKeyArray,
+    height: int,
+    width: int,
+    discount: Any = 0.99,
+    *,
+    wall_probability: Any = 0.2,
+    slip: Any = 0.2,
+) -> MDP:
+    """A `gridworld` with random walls, from the top left to the bottom right at -1 a step.
+
+    Walls are independent, so they may cut cells off from the goal, the start included. An array
+    of keys gives a batch.
+    """
+    height, width = inputs.count("height", height), inputs.count("width", width)
+    inputs.require_between("wall_probability", wall_probability, 0, 1)
+    inputs.require_between("slip", slip, 0, 1)
+    size = height * width
+    keys = as_keys(key, (size, len(_MOVES), size))
+    transition, terminal = _random_mazes(keys, (height, width), wall_probability, slip)
+    reward = np.full(transition.shape[:-1], -1, transition.dtype)
+    return MDP(transition, reward, discount, initial=np.arange(size) == 0, terminal=terminal)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _random_mazes(
+    keys: PRNGKeyArray, shape: inputs.Shape, wall_probability: Array, slip: Array
+) -> tuple[Array, Array]:
+    def one(key: PRNGKeyArray) -> tuple[Array, Array]:
+        walls = jax.random.bernoulli(key, wall_probability, shape)
+        walls = walls.at[0, 0].set(False).at[-1, -1].set(False)
+        return _moves(walls, slip), walls.at[-1, -1].set(True).ravel()
+
+    return over_batch(one, keys.ndim)(keys)
+
+
+@jax.jit
+def _moves(walls: Bool[Array, "H W"], slip: Array) -> Float[Array, "S 4 S"]:
+    cells = np.indices(walls.shape).reshape(2, -1).T
+    rows, columns = np.moveaxis(cells[:, None] + _MOVES, -1, 0)
+    neighbours = np.ravel_multi_index((rows, columns), walls.shape, mode="clip")
+    states = np.arange(walls.size)
+    targets = jnp.where(walls.ravel()[neighbours], states[:, None], neighbours)
+
+    def turned(turn: int) -> Array:
+        return jax.nn.one_hot(jnp.roll(targets, turn, axis=1), walls.size)
+
+    return (1 - slip) * turned(0) + slip / 2 * (turned(1) + turned(-1))

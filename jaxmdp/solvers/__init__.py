@@ -1,0 +1,1 @@
+"""Optimal policies, one module for each criterion."""

@@ -1,0 +1,1 @@
+discounted_returns=None

@@ -17,7 +17,7 @@ from jaxmdp.core.linear import System, chain_values, inverse
 from jaxmdp.core.process import Discounting, Process, Rewards
 from jaxmdp.core.transitions import Transitions, expectation, mixture
 from jaxmdp.model import MDP, as_process, require_discounted, signed
-from jaxmdp.policies import nan_unless
+from jaxmdp.inputs import nan_unless
 
 
 def evaluate(mdp: MDP, policy: Any = None, *, temperature: Any = 0.0) -> Float[Array, "*batch S"]:
@@ -135,7 +135,9 @@ def _run_batch(
         bonus = None
         if temperature is not None:
             valid &= (temperature >= 0) & (temperature < jnp.inf)
-            bonus = temperature * policies.entropy(policy if policy.ndim == 2 else jnp.ones((mdp.num_states, 1), mdp.dtype))
+            bonus = temperature * policies.entropy(
+                policy if policy.ndim == 2 else jnp.ones((mdp.num_states, 1), mdp.dtype)
+            )
         return function(mdp, process, policy, bonus) * nan_unless(valid), good.all()
 
     result, good = over_batch(one, len(mdp.batch_shape))(mdp, *args)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 from jaxmdp.core.memory import require_room
 
@@ -37,16 +37,25 @@ def float_type(*arrays: Any) -> np.dtype:
 
 
 def on_device(name: str, array: Any, dtype: DTypeLike) -> Array:
-    if isinstance(array, np.ndarray):
+    if not isinstance(array, jax.Array):
         require_room(name, array.shape, dtype)
-        return jax.device_put(array.astype(dtype, copy=False))
-    return jnp.asarray(array, dtype)
+        array = array.astype(dtype)  # always a copy, since JAX may go on sharing its memory
+    elif array.dtype == dtype and not array.weak_type:
+        return array
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(array, dtype)
 
 
 def require_shape(name: str, array: Any, *allowed: Shape, hint: str = "") -> None:
     if array.shape not in allowed:
         expected = " or ".join(map(str, dict.fromkeys(allowed)))
         raise ValueError(f"{name} has shape {array.shape}, but must have shape {expected}. {hint}")
+
+
+def require_broadcasts(name: str, array: Any, shape: Shape) -> None:
+    sizes = zip(array.shape[::-1], shape[::-1], strict=False)
+    if array.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(f"{name} has shape {array.shape}, which does not broadcast to {shape}.")
 
 
 def with_batch(name: str, array: Any, batch: Shape, shape: Shape, hint: str = "") -> Any:
@@ -79,7 +88,12 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
     """A size or a number of steps, which has to be known when JAX traces."""
     if is_traced(value):
         raise ValueError(f"{name} sets a shape, so it cannot be traced. Make it a static argument.")
-    if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf" or not value >= minimum or value % 1:
+    if (
+        np.ndim(value)
+        or np.asarray(value).dtype.kind not in "iuf"
+        or not value >= minimum
+        or value % 1
+    ):
         raise ValueError(f"{name} is {value!r}, but must be a whole number of at least {minimum}.")
     return int(value)
 
@@ -92,5 +106,12 @@ def require_between(name: str, value: Any, low: float, high: float = np.inf) -> 
     index = first(~(np.isfinite(array) & (array >= low) & (array <= high)))
     if index is not None:
         where = f"{name}{list(index)}" if index else name
-        limits = f"between {low:g} and {high:g}" if high < np.inf else f"finite and at least {low:g}"
+        limits = (
+            f"between {low:g} and {high:g}" if high < np.inf else f"finite and at least {low:g}"
+        )
         raise ValueError(f"{where} is {array[index].item():.10g}, but must be {limits}.")
+
+
+def nan_unless(valid: Bool[Array, "..."]) -> Array:
+    """A factor that spoils a result and, unlike `where`, its derivatives too."""
+    return jnp.where(valid, 1.0, jnp.nan)

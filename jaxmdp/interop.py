@@ -69,7 +69,9 @@ def _require_faithful_table(env: Any, base: Any) -> None:
             "has one, such as Taxi, FrozenLake or CliffWalking."
         )
     if getattr(base, "fickle_passenger", False):
-        raise ValueError("Taxi's table P leaves out fickle_passenger. Make the environment without it.")
+        raise ValueError(
+            "Taxi's table P leaves out fickle_passenger. Make the environment without it."
+        )
     while env is not base and hasattr(env, "env"):
         import gymnasium
 

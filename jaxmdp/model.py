@@ -226,7 +226,9 @@ def _split(value: Any, batch: inputs.Shape, dtype: np.dtype) -> tuple[Array, Arr
     else:
         rounding = np.asarray(0)
     rounding = np.broadcast_to(rounding, batch)
-    return inputs.on_device("discount", rounded, dtype), inputs.on_device("discount", rounding, dtype)
+    return inputs.on_device("discount", rounded, dtype), inputs.on_device(
+        "discount", rounding, dtype
+    )
 
 
 def _start_distribution(value: Any, batch: inputs.Shape, size: int, dtype: np.dtype) -> Array:

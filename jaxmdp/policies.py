@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmdp import inputs
 from jaxmdp.core import lanes
+from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, signed
 from jaxmdp.probabilities import explain_row, normalize, subscript
 
@@ -62,12 +63,9 @@ def _epsilon_greedy(mdp: MDP, q_values: Array, epsilon: Array) -> Array:
     greedy = _softmax(mdp, jnp.where(is_best, 0, -jnp.inf).astype(mdp.dtype))
     uniform = _softmax(mdp, jnp.zeros_like(q_values))
     epsilon = epsilon.astype(mdp.dtype)[..., None, None]
-    return ((1 - epsilon) * greedy + epsilon * uniform) * nan_unless((epsilon >= 0) & (epsilon <= 1))
-
-
-def nan_unless(valid: Bool[Array, "..."]) -> Array:
-    """A factor that spoils a result and, unlike `where`, its derivatives too."""
-    return jnp.where(valid, 1.0, jnp.nan)
+    return ((1 - epsilon) * greedy + epsilon * uniform) * nan_unless(
+        (epsilon >= 0) & (epsilon <= 1)
+    )
 
 
 def entropy(policy: Float[Array, "S A"]) -> Float[Array, "S"]:
@@ -101,13 +99,14 @@ def as_policy(mdp: MDP, policy: Any) -> Array:
 def clean(mdp: MDP, policy: Array) -> tuple[Array, Bool[Array, "*batch S"]]:
     """The policy that counts, with terminal rows replaced, and the states in which it is valid."""
     available = mdp.available
-    actions = jnp.arange(mdp.num_actions, dtype=jnp.int32)
-    fallback = lax.argmax(available, available.ndim - 1, jnp.int32)
+    fallback = lanes.best_actions(available.astype(jnp.int8), -1)
     if policy.ndim == mdp.terminal.ndim:
         policy = jnp.where(mdp.terminal, fallback, policy)
-        return policy, (available & (policy[..., None] == actions)).any(-1)
-    policy, good = normalize(jnp.where(mdp.terminal[..., None], fallback[..., None] == actions, policy))
-    return policy, good & ~(~available & (policy > 0)).any(-1)
+        chosen = jax.nn.one_hot(policy, mdp.num_actions, dtype=bool)
+        return policy, lanes.largest(available & chosen, -1)
+    fallback = jax.nn.one_hot(fallback, mdp.num_actions, dtype=policy.dtype)
+    policy, good = normalize(jnp.where(mdp.terminal[..., None], fallback, policy))
+    return policy, good & ~lanes.largest(~available & (policy > 0), -1)
 
 
 def require_valid(mdp: MDP, policy: Array) -> None:

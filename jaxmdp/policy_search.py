@@ -68,7 +68,9 @@ def _require_usable(mdp: MDP, logits: Array) -> None:
     if inputs.is_traced(mdp, logits):
         return
     with jax.ensure_compile_time_eval():
-        state = inputs.first(np.isnan(softmax_policy(mdp, logits)).any(-1) & np.asarray(mdp._valid)[..., None])
+        state = inputs.first(
+            np.isnan(softmax_policy(mdp, logits)).any(-1) & np.asarray(mdp._valid)[..., None]
+        )
     if state is not None:
         raise ValueError(
             f"logits{list(state)} is {np.asarray(logits)[state]}, which has no softmax. Give the "

@@ -37,7 +37,7 @@ def normalize(rows: Float[Array, "*rows N"], used: Array | bool = True) -> tuple
     rows = rows - jax.lax.stop_gradient(jnp.where((rows < 0) & (rows >= -_FLOAT32_EPS), rows, 0))
     total = lanes.total(jnp.where(rows < 0, jnp.nan, rows), rows.ndim - 1)
     good = jnp.abs(total - 1) <= sum_tolerance(rows.shape[-1])
-    rows = blank(rows, good[..., None], jnp.asarray(used)[..., None])
+    rows = blank(rows, good[..., None], jnp.broadcast_to(used, good.shape)[..., None])
     return rows / jnp.where(good, total, 1)[..., None], good
 
 

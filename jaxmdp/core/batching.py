@@ -42,7 +42,10 @@ def cpu_plan(size: int, transition: Array) -> Plan:
     if num_matrices == 1:
         group = min(size, _CPU_SHARED_GROUP, _CPU_SHARED_GROUP_BYTES // chain_bytes)
         return Plan(max(1, group), interleave=False)
-    return Plan(1, interleave=False)
+    return Plan(
+        max(1, min(size, 2**19 // (chain_bytes * num_actions))),
+        interleave=False,
+    )
 
 
 def accelerator_plan(size: int, transition: Array) -> Plan:
@@ -60,7 +63,8 @@ def _run_group(kernel: Callable[..., Any], interleave: bool, transition: Array, 
     size = _batch_size((transition, args))
     layout = Interleaved(jnp.moveaxis(transition, 0, -1)) if interleave else Stacked(transition)
     args = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), args)
-    results = lanes.widen(kernel(layout, *args, num_lanes=size), size)
+    with jax.numpy_rank_promotion("allow"):
+        results = lanes.widen(kernel(layout, *args, num_lanes=size), size)
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), results)
 
 

@@ -49,7 +49,8 @@ class Estimate(NamedTuple):
     low: Float[Array, "L"]  # the smallest residual
     high: Float[Array, "L"]  # the largest
     rounding: Float[Array, "L"]  # bounds the error in each residual
-    tolerance: Float[Array, "L"]  # the `error` that meets the accuracy asked for
+    promise: Float[Array, "L"]  # the `error` that meets the accuracy asked for
+    tolerance: Float[Array, "L"]  # the `error` aimed for, which may be smaller
 
     @property
     def gain(self) -> Array:
@@ -67,7 +68,7 @@ class Estimate(NamedTuple):
 
     @property
     def accurate(self) -> Bool[Array, "L"]:
-        return self.error <= self.tolerance
+        return self.error <= self.promise
 
     @property
     def at_floor(self) -> Bool[Array, "L"]:
@@ -119,9 +120,10 @@ class Bellman:
         value_scale = jnp.abs(per_step).max(0) - (high - low)
         # Once values are banked, half the allowance goes to the rounding of the new rewards.
         rtol = jnp.where(jnp.isfinite(bank.error), self.rtol / 2, self.rtol - 2 * eps)
-        # A large constant in the rewards loosens the first scale, but must change no action.
-        tolerance = rtol * jnp.minimum(jnp.maximum(value_scale, 0), 2 * self.reward_scale)
-        return Estimate(deviation, q_values, low, high, rounding, tolerance)
+        promise = rtol * jnp.maximum(value_scale, 0)
+        # A large constant or penalty in the rewards loosens the promise, but must change no action.
+        tolerance = jnp.minimum(promise, 2 * rtol * self.reward_scale)
+        return Estimate(deviation, q_values, low, high, rounding, promise, tolerance)
 
     def deposit(self, bank: Bank, estimate: Estimate) -> Bank:
         """Moves `estimate` into the bank."""
@@ -169,5 +171,6 @@ def reward_scale(bank: Bank) -> Float[Array, "L"]:
     size = jnp.abs(best)
     ordinary = size <= lanes.total(size, 0) / len(size)
     typical = lanes.total(jnp.where(ordinary, size, 0), 0) / ordinary.sum(0, dtype=size.dtype)
-    scale = jnp.minimum(lanes.span(best), jnp.where(typical > 0, _OUTLIER_RATIO * typical, jnp.inf))
+    span = lanes.span(best)
+    scale = jnp.where((typical > 0) & (span > _OUTLIER_RATIO * typical), typical, span)
     return jnp.where(scale > 0, scale, jnp.inf)

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp.core import lanes
+from jaxmdp.core.products import matmul
 
 # Wide enough for matrix products to do most of the work: 2,048 states invert in 80 ms on a CPU.
 _BLOCK_SIZES = (256, lanes.SHORT_AXIS)
@@ -52,7 +53,7 @@ class LU(NamedTuple):
 def decompose(flow: Float[Array, "L S S"], leak: Float[Array, "L S"]) -> LU:
     diagonal = jnp.eye(flow.shape[-1], dtype=bool)
     flow = jnp.where(diagonal, 0, flow)
-    outflow = jnp.matmul(flow, jnp.ones(flow.shape[-1], flow.dtype), precision="highest")
+    outflow = matmul(flow, jnp.ones(flow.shape[-1], flow.dtype))
     matrix = jnp.where(diagonal, (leak + outflow)[..., None], -flow)
     # The transpose is what LAPACK reads without a copy. Its diagonal dominates each column, so
     # no rows are swapped and there is no permutation to apply.
@@ -106,11 +107,11 @@ def invert(flow: Float[Array, "L S S"], leak: Float[Array, "L S"]) -> Float[Arra
             lax.dynamic_slice_in_dim(rows, start, block, 2),
             jnp.where(columns >= start + block, rows, 0).sum(2),
         )
-        rows = jnp.matmul(inverse, rows, precision="highest")
+        rows = matmul(inverse, rows)
         rows = lax.dynamic_update_slice_in_dim(rows, inverse, start, 2)
         entering = lax.dynamic_slice_in_dim(table, start, block, 2)
         table = jnp.where(columns // block == k, 0, table)
-        table += jnp.matmul(entering, rows, precision="highest")
+        table += matmul(entering, rows)
         return lax.dynamic_update_slice_in_dim(table, rows, start, 1)
 
     extra = (0, padded - size)

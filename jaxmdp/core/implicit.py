@@ -1,17 +1,16 @@
 """Derivatives of a policy's values and advantages, from the equation that they satisfy."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
 from jaxmdp.core import lanes
 from jaxmdp.core.linear import System
 from jaxmdp.core.process import Process
+from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
 from jaxmdp.core.transitions import expectation
 
 
@@ -33,7 +32,7 @@ def differentiable(
     derivative is a small difference of large values.
     """
     gain, deviation, advantages = lax.stop_gradient(point)
-    deviation, advantages = _attach(process, policy, bonus, deviation, advantages)
+    deviation, advantages = keeping_rule(_attach)(process, policy, bonus, deviation, advantages)
     return gain / process.discounting.leak + deviation, advantages
 
 
@@ -46,7 +45,7 @@ def _attach(
 
 def _attach_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
     process, policy, bonus, *_ = primals
-    deviation, advantages = _attach(*primals)  # the outer call carries higher derivatives
+    deviation, advantages = keeping_rule(_attach)(*primals)  # carries higher derivatives
     available = ~jnp.isneginf(advantages)
 
     def lookahead(process: Process, values: Array) -> Array:
@@ -63,25 +62,10 @@ def _attach_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[An
         values = mean(policy, q_values) + mean(moved_policy, jnp.where(available, advantages, 0))
         return q_values, values if bonus is None else values + bonus
 
-    q_change, change = _jvp_of_perturbed(backup, (process, policy, bonus), tangents[:3])
+    q_change, change = jvp_of_perturbed(backup, (process, policy, bonus), tangents[:3])
     change = System(process.transition, policy, process.discounting).solve(change)
     advantage_change = q_change + lookahead(process, change) - change[:, None]
     return (deviation, advantages), (change, jnp.where(available, advantage_change, 0))
 
 
 _attach.defjvp(_attach_jvp, symbolic_zeros=True)
-
-
-def _jvp_of_perturbed(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    """The output's tangent, at no cost for the inputs that are not being differentiated."""
-    leaves, structure = jax.tree.flatten(primals)
-    perturbed = {
-        index: tangent
-        for index, tangent in enumerate(jax.tree.leaves(tangents))
-        if not isinstance(tangent, SymbolicZero)
-    }
-
-    def of_perturbed(moved: dict[int, Array]) -> Any:
-        return function(*structure.unflatten(moved.get(*item) for item in enumerate(leaves)))
-
-    return jax.jvp(of_perturbed, ({index: leaves[index] for index in perturbed},), (perturbed,))[1]

@@ -45,7 +45,7 @@ class _Iteration:
 
     def unfinished(self, estimate: Estimate, iterations: Array) -> Array:
         solvable = jnp.isfinite(estimate.error + estimate.tolerance)
-        return solvable & ~estimate.accurate & (iterations < self.max_iterations)
+        return solvable & (estimate.error > estimate.tolerance) & (iterations < self.max_iterations)
 
     def advance(self, state: Progress, deviation: Array, backups: Array | int = 1) -> Progress:
         """Moves the active lanes to `deviation`."""
@@ -127,7 +127,7 @@ class _Iteration:
 
             correction = series.partial_sum(
                 lambda term: discount * chain.expect(term)[:, 0],
-                lanes.span,
+                lanes.centre,
                 state.estimate.residual,
                 keep_going,
             )
@@ -164,8 +164,9 @@ class _Iteration:
 
         def step(state: Progress) -> Progress:
             if lookahead:
-                return lanes.when((state := self.sweep(state, lookahead)).active, evaluate_exactly, state)
-            return evaluate_exactly(state)
+                state = self.sweep(state, lookahead)
+            # The branch also stops XLA from hoisting the factors out of a loop that may not run.
+            return lanes.when(state.active, evaluate_exactly, state)
 
         return lax.while_loop(lambda state: state.active.any(), step, state)
 

@@ -41,11 +41,11 @@ def best(table: Float[Array, "S A L"]) -> Float[Array, "S L"]:
     return largest(table, 1)
 
 
-def best_actions(table: Float[Array, "S A L"]) -> Int[Array, "S L"]:
+def best_actions(table: Array, axis: int = 1) -> Array:
     """The first action with the largest entry."""
-    if table.shape[1] > SHORT_AXIS:
-        return lax.argmax(table, 1, jnp.int32)
-    highest, *others = _terms(table, 1)
+    if table.shape[axis] > SHORT_AXIS:
+        return lax.argmax(table, axis % table.ndim, jnp.int32)
+    highest, *others = _terms(table, axis)
     actions = jnp.zeros(highest.shape, jnp.int32)
     for action, entry in enumerate(others, 1):
         actions = jnp.where(entry > highest, action, actions)
@@ -76,6 +76,12 @@ def span(vector: Float[Array, "S L"]) -> Float[Array, "L"]:
 def nearest_zero(low: Array, high: Array) -> Array:
     """The point of `[low, high]` nearest 0: subtracting it makes no entry in range larger."""
     return jnp.minimum(jnp.maximum(low, 0), high)
+
+
+def centre(vector: Float[Array, "S L"]) -> tuple[Float[Array, "S L"], Float[Array, "L"]]:
+    """The vector less the level that all its entries share, and its span."""
+    low, high = extremes(vector)
+    return vector - nearest_zero(low, high), high - low
 
 
 def when(needed: Array, update: Callable[[T], T], state: T) -> T:

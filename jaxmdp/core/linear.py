@@ -12,7 +12,8 @@ from jaxmdp.core import lanes
 from jaxmdp.core.batching import scheduled
 from jaxmdp.core.iteration import iterate
 from jaxmdp.core.process import Discounting, Rewards, default_rtol
-from jaxmdp.core.transitions import Interleaved, Transitions, contract, mixture
+from jaxmdp.core.products import matmul
+from jaxmdp.core.transitions import Interleaved, Transitions, mixture
 from jaxmdp.core.visits import discounted_visits
 
 
@@ -72,7 +73,7 @@ class System(NamedTuple):
         held = lax.stop_gradient(self)
 
         def multiply(x: Array) -> Array:
-            return x - contract("st,s->t" if transpose else "st,t->s", self.flow(), x)
+            return x - matmul(self.flow().T if transpose else self.flow(), x)
 
         def forward(_: object, b: Array) -> Array:
             return _solve(*held, jnp.where(held.discounting.terminal, 0, b))
@@ -96,11 +97,11 @@ def _invert(
 def inverse(system: System) -> Float[Array, "S S"]:
     """The whole inverse, with zero rows and columns for terminal states."""
     terminal = system.discounting.terminal
-    return jnp.where(terminal | terminal[:, None], 0, _invert(*system))
+    return jnp.where(terminal[None] | terminal[:, None], 0, _invert(*system))
 
 
 @inverse.defjvp
 def _inverse_jvp(primals: tuple[System], tangents: tuple[System]) -> tuple[Array, Array]:
     matrix = inverse(*primals)
     _, flow_change = jax.jvp(System.flow, primals, tangents)
-    return matrix, contract("su,ut->st", matrix, contract("uv,vt->ut", flow_change, matrix))
+    return matrix, matmul(matrix, matmul(flow_change, matrix))

@@ -23,7 +23,9 @@ def direct_solve_cost(num_states: int) -> float:
 
 def too_slow(before: Array, after: Array, goal: Array, steps: Array | int, budget: float) -> Array:
     """Whether, at the rate seen over `steps`, reaching `goal` takes over `budget` more."""
-    return jnp.log(after / goal) * steps > budget * jnp.log(before / after)
+    return jnp.log(after / goal) * jnp.asarray(steps, after.dtype) > budget * jnp.log(
+        before / after
+    )
 
 
 class Sum(NamedTuple):
@@ -35,19 +37,22 @@ class Sum(NamedTuple):
 
 def partial_sum(
     step: Callable[[Array], Array],
-    norm: Callable[[Array], Array],
+    measure: Callable[[Array], tuple[Array, Array]],
     first: Float[Array, "S L"],
     keep_going: Callable[[Sum], Bool[Array, "L"]],
 ) -> Sum:
-    """Adds terms while `keep_going` holds in any lane. `next_term` is then the residual."""
+    """Adds terms while `keep_going` holds in any lane. `next_term` is then the residual.
+
+    `measure` returns a term, less any part that the caller has no use for, and its size.
+    """
 
     def add_terms(state: Sum) -> Sum:
         total, term = state.total, state.next_term
         for _ in range(_TERMS_PER_CHECK):
             total, term = total + term, step(term)
-        return Sum(total, term, norm(term), state.num_terms + _TERMS_PER_CHECK)
+        return Sum(total, *measure(term), state.num_terms + _TERMS_PER_CHECK)
 
-    start = Sum(jnp.zeros_like(first), first, norm(first), jnp.int32(0))
+    start = Sum(jnp.zeros_like(first), first, jnp.zeros_like(first[0]), jnp.int32(0))
     return lax.while_loop(
         lambda state: (state.num_terms == 0) | keep_going(state).any(), add_terms, start
     )

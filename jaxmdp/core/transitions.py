@@ -13,11 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp.core import factors, lanes
-
-
-def contract(subscripts: str, *operands: Array) -> Array:
-    """`einsum` at full precision: by default NVIDIA cards keep only ten bits of a float32."""
-    return jnp.einsum(subscripts, *operands, precision="highest")
+from jaxmdp.core.products import dot
 
 
 @jax.tree_util.register_dataclass
@@ -31,12 +27,26 @@ class Stacked:
     def shared(self) -> bool:
         return len(self.probability) == 1
 
+    def _times(self, vector: Float[Array, "S L"], axis: int) -> Array:
+        """Sums the products with `vector` along one axis of each lane's `[S, A, S]` array."""
+        if not self.shared:
+            vector = lanes.widen(vector, len(self.probability)).T
+            return jnp.moveaxis(dot(self.probability, vector, (axis + 1, 1), (0,)), 0, -1)
+        if vector.shape[1] == 1:
+            return dot(self.probability[0], vector[:, 0], (axis, 0))[..., None]
+        return dot(self.probability[0], vector, (axis, 0))
+
+    def _each_state(self, vectors: Float[Array, "L S N"], axis: int) -> Float[Array, "L S M"]:
+        """Sums along one axis of each state's `[A, S]` table, with a vector for each state."""
+        if self.shared and len(vectors) > 1:
+            product = dot(vectors.swapaxes(0, 1), self.probability[0], (2, axis + 1), (0,))
+            return product.swapaxes(0, 1)
+        vectors = jnp.broadcast_to(vectors, (len(self.probability), *vectors.shape[1:]))
+        return dot(self.probability, vectors, (axis + 2, 2), (0, 1))
+
     def expect(self, values: Float[Array, "S L"]) -> Float[Array, "S A L"]:
         """The mean of `values` at the next state."""
-        if self.shared:
-            return contract("sat,tl->sal", self.probability[0], values)
-        values = lanes.widen(values, len(self.probability))
-        return contract("lsat,tl->sal", self.probability, values)
+        return self._times(values, 2)
 
     def drift(self, values: Float[Array, "S L"]) -> tuple[Array, Array]:
         """The mean change of `values` over one step, and the mean size of that change.
@@ -44,12 +54,8 @@ class Stacked:
         Differences are taken first, so rounding is relative to the second result.
         """
         change = values.T[:, None] - values.T[..., None]
-        subscripts = "sat,lst->sal" if self.shared else "lsat,lst->sal"
-        probability = self.probability[0] if self.shared else self.probability
-        return (
-            contract(subscripts, probability, change),
-            contract(subscripts, probability, jnp.abs(change)),
-        )
+        mean, size = self._each_state(change, 1), self._each_state(jnp.abs(change), 1)
+        return jnp.moveaxis(mean, 0, -1), jnp.moveaxis(size, 0, -1)
 
     def under(self, policy: Array) -> Self:
         """The one-action chain that actions `[S, L]` or probabilities `[S, A, L]` induce."""
@@ -58,16 +64,11 @@ class Stacked:
         if policy.ndim == 2:
             rows = policy.T[:, :, None, None]
             return type(self)(jnp.take_along_axis(self.probability, rows, 2, mode="clip"))
-        if self.shared:
-            return type(self)(contract("sat,sal->lst", self.probability[0], policy)[:, :, None])
-        policy = lanes.widen(policy, len(self.probability))
-        return type(self)(contract("lsat,sal->lst", self.probability, policy)[:, :, None])
+        return type(self)(self._each_state(jnp.moveaxis(policy, -1, 0), 0)[:, :, None])
 
     def push(self, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
         """Where a chain moves `mass` in one step."""
-        if self.shared:
-            return contract("st,sl->tl", self.probability[0, :, 0], mass)
-        return contract("lst,sl->tl", self.probability[:, :, 0], mass)
+        return self._times(mass, 0)[0]
 
     def net_inflow(self, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
         """`push(mass) - mass`, with rounding that neither creates nor destroys mass.

@@ -57,7 +57,7 @@ def discounted_visits(
 
         rest = series.partial_sum(
             lambda term: chain.push(discount * term),
-            _mass,
+            lambda term: (term, _mass(term)),
             first,
             lambda sum: ~state.done & (sum.size > goal) & ~slow(sum).any(),
         )

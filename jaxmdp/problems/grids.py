@@ -61,7 +61,9 @@ def gridworld(
     transition = _moves(cells == _WALL, slip)
     reward = jnp.full(transition.shape[:2], step_reward, transition.dtype)
     if inputs.is_traced(exits) or any(exits.values()):
-        bonus = sum((cells == symbol).ravel() * value for symbol, value in exits.items())
+        bonus = sum(
+            np.where(cells == symbol, 1.0, 0.0).ravel() * value for symbol, value in exits.items()
+        )
         reward = reward[..., None] + jnp.asarray(bonus)[None, None]
     terminal = np.isin(cells, [_WALL, *exits]).ravel()
     return MDP(transition, reward, discount, initial=start.ravel() / start.sum(), terminal=terminal)

@@ -17,7 +17,9 @@ from jaxmdp.model import MDP
 
 def as_keys(key: PRNGKeyArray, transition_shape: inputs.Shape) -> PRNGKeyArray:
     """Accepts new and old keys, and refuses a batch that would not fit in memory."""
-    if not hasattr(key, "dtype") or not (key.dtype == jnp.uint32 or jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
+    if not hasattr(key, "dtype") or not (
+        key.dtype == jnp.uint32 or jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    ):
         raise ValueError(f"key is {key!r}, but must be a JAX key such as jax.random.key(0).")
     if key.dtype == jnp.uint32:
         key = jax.random.wrap_key_data(key)

@@ -18,7 +18,7 @@ from jaxmdp.core.iteration import NO_LIMIT, Method, iterate
 from jaxmdp.core.process import Discounting, Rewards, default_rtol
 from jaxmdp.core.transitions import Transitions
 from jaxmdp.model import MDP, as_process, require_discounted, signed
-from jaxmdp.policies import nan_unless
+from jaxmdp.inputs import nan_unless
 from jaxmdp.solvers.solution import Solution, Status
 
 
@@ -127,22 +127,26 @@ def _solve_lanes(
     advantages = estimate.q_values - lanes.best(estimate.q_values)[:, None]
     eps = jnp.finfo(leak.dtype).eps
 
-    def with_rounding(rounding: Array) -> Array:
-        """The error per step. An action counts only if its rounding could make it the best."""
-        reach = jnp.where(jnp.isneginf(advantages), 0, advantages + rounding)
-        return estimate.error + lanes.best(reach).max(0)
+    def reach(rounding: Array) -> Array:
+        """The most that `rounding` can move the best Q-value of any state."""
+        return lanes.best(jnp.where(jnp.isneginf(advantages), 0, advantages + rounding)).max(0)
 
-    # The bound also covers rounding the inputs to this float type, and the outputs.
+    # The bound also covers rounding the inputs to this float type (the discount only to float64),
+    # and rounding the outputs.
     size = jnp.abs(gain) / leak + jnp.abs(deviation).max(0)
-    error_bound = with_rounding(bank.rounding + eps * jnp.abs(rewards.mean)) / leak + 4 * eps * size
+    per_step = estimate.error + reach(bank.rounding + eps * jnp.abs(rewards.mean)) + 2**-53 * size
+    error_bound = per_step / leak + 4 * eps * size
     error_bound = jnp.where(jnp.isnan(error_bound), jnp.inf, error_bound)
-    tie = jnp.minimum(progress.horizon, 1 / leak) * with_rounding(bank.rounding)
+
+    # Rounding beyond the tolerance comes from prohibitive penalties, which other states avoid.
+    noise = estimate.error + jnp.minimum(reach(bank.rounding), estimate.tolerance)
+    tie = jnp.minimum(progress.horizon, 1 / leak) * noise + bank.rounding
 
     # Banking rounds each reward relative to the change in value over a step. Those changes are
     # a martingale's, so over `1 / leak` steps they add up to `1 / sqrt(leak)` values at most.
     attainable = eps * jnp.where(jnp.isfinite(bank.error), 4 + 0.5 / jnp.sqrt(leak), 4)
     scale = jnp.abs(gain / leak + deviation).max(0)
-    converged = (estimate.accurate & (rtol >= attainable)) | (2 * error_bound <= rtol * scale)
+    converged = (rtol >= attainable) | (2 * error_bound <= rtol * scale)
     converged &= estimate.accurate & jnp.isfinite(size)
     out_of_time = ~estimate.accurate & (progress.iterations >= limit)
     failure = jnp.where(out_of_time, Status.MAX_ITERATIONS.value, Status.PRECISION_LIMIT.value)

@@ -1,0 +1,1 @@
+"""Times jaxmdp beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,29 @@
+"""Matrix products at full precision and full speed. The library uses no others."""
+
+import functools
+
+import jax
+from jax import lax
+from jaxtyping import Array
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+def dot(left: Array, right: Array, axes: tuple[int, int], batch: tuple[int, ...] = ()) -> Array:
+    """Contracts one axis of each operand. Put the larger first: on a CPU that is 5x faster."""
+    dimensions = (axes[:1], axes[1:]), (batch, batch)
+    product = functools.partial(lax.dot_general, dimension_numbers=dimensions)
+    # By default NVIDIA cards keep ten bits of each float32. A CPU keeps them all anyway, and
+    # asking it to makes jax 0.12 take a loop that is eight times slower.
+    return lax.platform_dependent(
+        left,
+        right,
+        cpu=functools.partial(product, precision=lax.Precision.DEFAULT),
+        default=functools.partial(product, precision=lax.Precision.HIGHEST),
+    )
+
+
+def matmul(left: Array, right: Array) -> Array:
+    """`left @ right`, for matrices with the same leading axes or a vector on the right."""
+    if right.ndim == 1:
+        return dot(left, right, (left.ndim - 1, 0))
+    return dot(left, right, (left.ndim - 1, right.ndim - 2), tuple(range(left.ndim - 2)))

@@ -1,0 +1,127 @@
+"""The accuracy promise, on hard models, through every schedule."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxmdp
+from jaxmdp.core import batching
+from tests import models, reference
+from tests.reference import RTOL, relative_error
+
+DISCOUNTS = [0.0, 0.5, 0.9, 0.99, 0.9999]
+# Systems are eliminated side by side at the first size, and factored by LAPACK at the second.
+SIZES = [6, 40]
+
+
+def check_optimal(solution, transition, reward, discount, rtol):
+    solution = jax.device_get(solution)
+    assert solution.converged.all()
+    for index, model in enumerate(zip(transition, np.float64(reward), strict=True)):
+        best = reference.optimum(*model, discount)
+        actions = solution.actions[index]
+        scale = reference.values(model[0], np.abs(model[1]), discount, actions).max()
+        error = np.abs(solution.values[index] - best).max()
+        assert error <= rtol * scale
+        # The reference has rounding of its own.
+        assert error <= solution.error_bound[index] + 1e-15 * scale / (1 - discount)
+        assert (best - reference.values(*model, discount, actions)).max() <= rtol * scale
+        q_values = reference.q_values(*model, discount, best)
+        assert np.abs(solution.q_values[index] - q_values).max() <= 2 * rtol * scale
+
+
+def check_evaluation(transition, reward, discount, policy):
+    mdp = jaxmdp.MDP(transition, reward, discount)
+    rtol = RTOL[mdp.dtype]
+    values, occupancy = (np.asarray(f(mdp, policy)) for f in (jaxmdp.evaluate, jaxmdp.occupancy))
+    for index, (rows, paid) in enumerate(zip(transition, np.float64(reward), strict=True)):
+        visits = reference.visits(rows, discount, policy[index])
+        scale = reference.values(rows, np.abs(paid), discount, policy[index]).max()
+        expected = reference.values(rows, paid, discount, policy[index])
+        assert np.abs(values[index] - expected).max() <= rtol * scale
+        assert relative_error(occupancy[index].sum(1), visits.mean(0)) <= rtol
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_solve(rng, size, dtype):
+    transition, reward = models.assorted(rng, size, 3, dtype, each=3)
+    for discount in DISCOUNTS:
+        solution = jaxmdp.solve(jaxmdp.MDP(transition, reward, discount))
+        check_optimal(solution, transition, reward, discount, RTOL[dtype])
+
+
+@pytest.mark.parametrize("size", [6, 150])
+def test_solve_one_model_at_a_time(rng, size):
+    # Alone, a fast-mixing model cannot lean on the exact steps that others in its group need.
+    for transition, reward in zip(*models.assorted(rng, size, 3, np.float32, each=1), strict=True):
+        for discount in DISCOUNTS[2:]:
+            solution = jaxmdp.solve(jaxmdp.MDP(transition[None], reward[None], discount))
+            check_optimal(solution, [transition], [reward], discount, 1e-5)
+            policy = rng.dirichlet(np.ones(3), (1, size))
+            check_evaluation(transition[None], reward[None], discount, policy)
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize(
+    "method", ["value_iteration", "policy_iteration", "modified_policy_iteration"]
+)
+def test_methods(rng, size, method):
+    transition, reward = models.assorted(rng, size, 3, np.float32, each=1)
+    # A GPU spends tens of microseconds on a sweep of any size, and 0.9999 needs 100,000 of them.
+    for discount in (0.9, 0.9999 if jax.default_backend() == "cpu" else 0.999):
+        solution = jaxmdp.solve(jaxmdp.MDP(transition, reward, discount), method=method)
+        check_optimal(solution, transition, reward, discount, 1e-5)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_evaluate_and_occupancy(rng, size, dtype):
+    transition, reward = models.assorted(rng, size, 3, dtype)
+    policy = rng.dirichlet(np.ones(3), reward.shape[:2])
+    for discount in DISCOUNTS:
+        check_evaluation(transition, reward, discount, policy)
+
+
+@pytest.mark.parametrize("size", [6, 41, 300])
+def test_successor_representation(rng, size):
+    transition, reward = models.assorted(rng, size, 2, np.float32, each=1)
+    actions = rng.integers(2, size=reward.shape[:2])
+    found = jaxmdp.successor_representation(jaxmdp.MDP(transition, reward, 0.9999), actions)
+    for rows, policy, matrix in zip(transition, actions, np.asarray(found), strict=True):
+        assert relative_error(matrix, reference.visits(rows, 0.9999, policy)) <= 1e-5
+
+
+def test_accelerator_schedule(rng, monkeypatch):
+    monkeypatch.setattr(batching, "cpu_plan", batching.accelerator_plan)
+    # Shapes that no other test uses, so that no compiled schedule is reused.
+    transition, reward = models.assorted(rng, 7, 5, np.float32)
+    for discount in DISCOUNTS:
+        solution = jaxmdp.solve(jaxmdp.MDP(transition, reward, discount))
+        check_optimal(solution, transition, reward, discount, 1e-5)
+        check_evaluation(transition, reward, discount, rng.dirichlet(np.ones(5), reward.shape[:2]))
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_error_bound_holds_when_stopped_early(rng, size):
+    transition, reward = models.assorted(rng, size, 3, np.float32, each=1)
+    mdp = jaxmdp.MDP(transition, reward, 0.999)
+    best = [reference.optimum(*model, 0.999) for model in zip(transition, reward, strict=True)]
+    for limit in (1, 2, 7):
+        solution = jaxmdp.solve(mdp, max_iterations=limit)
+        assert (np.abs(solution.values - np.array(best)).max(1) <= solution.error_bound).all()
+        assert (solution.iterations <= limit).all()
+        assert (solution.status[~solution.converged] == jaxmdp.Status.MAX_ITERATIONS).all()
+    assert not jaxmdp.solve(mdp, max_iterations=1).converged.any()
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("discount", [1 - 1e-6, 1 - 1e-8])
+def test_status_is_honest_beyond_the_promised_discounts(rng, size, discount):
+    transition, reward = models.assorted(rng, size, 3, np.float32, each=3)
+    solution = jax.device_get(jaxmdp.solve(jaxmdp.MDP(transition, reward, discount)))
+    for index, model in enumerate(zip(transition, np.float64(reward), strict=True)):
+        best = reference.optimum(*model, discount)
+        error = np.abs(solution.values[index] - best).max()
+        assert not error > solution.error_bound[index]
+        if solution.status[index] != jaxmdp.Status.PRECISION_LIMIT:
+            assert solution.converged[index]
+            assert error <= 1e-5 * np.abs(best).max()

@@ -6,16 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp import inputs, policies
-from jaxmdp.core import lanes
-from jaxmdp.core.batching import over_batch, scheduled
-from jaxmdp.core.implicit import FixedPoint, differentiable
-from jaxmdp.core.linear import System, chain_values, inverse
-from jaxmdp.core.process import Discounting, Process, Rewards
-from jaxmdp.core.transitions import Transitions, expectation, mixture
+from jaxmdp.core.batching import over_batch
+from jaxmdp.core.implicit import Equation
+from jaxmdp.core.transitions import expectation, mixture
 from jaxmdp.model import MDP, as_process, require_discounted, signed
 from jaxmdp.inputs import nan_unless
 
@@ -124,85 +120,53 @@ def _call(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run_batch(
-    function: Callable[..., Array], discounted: bool, mdp: MDP, *args: Any
+    function: Callable[[MDP, Equation], Array], discounted: bool, mdp: MDP, *args: Any
 ) -> tuple[Array, Array]:
+    """Applies `function` to each member, and says whether every policy was valid."""
+
     def one(mdp: MDP, policy: Array, temperature: Array | None) -> tuple[Array, Array]:
         policy, good = policies.clean(mdp, policy)
-        process = as_process(mdp)
+        process, bonus = as_process(mdp), None
         valid = mdp._valid & good.all()
         if discounted:
             valid &= process.discounting.leak > 0
-        bonus = None
         if temperature is not None:
             valid &= (temperature >= 0) & (temperature < jnp.inf)
-            bonus = temperature * policies.entropy(
-                policy if policy.ndim == 2 else jnp.ones((mdp.num_states, 1), mdp.dtype)
-            )
-        return function(mdp, process, policy, bonus) * nan_unless(valid), good.all()
+            bonus = temperature * policies.entropy(policy) if policy.ndim == 2 else None
+        return function(mdp, Equation(process, policy, bonus)) * nan_unless(valid), good.all()
 
     result, good = over_batch(one, len(mdp.batch_shape))(mdp, *args)
     return result, good.all()
 
 
-@scheduled
-def _fixed_point(
-    transitions: Transitions,
-    rewards: Rewards,
-    discounting: Discounting,
-    policy: Array,
-    bonus: Float[Array, "S L"] | None,
-    *,
-    num_lanes: int,
-) -> FixedPoint:
-    # The rewards' common level is taken out before mixing, whose rounding would scale with it.
-    level = lanes.nearest_zero(*lanes.extremes(lanes.under(policy, rewards.mean)))
-    reward = lanes.under(policy, rewards.minus(level))
-    if bonus is not None:
-        reward += bonus
-    chain_rewards = Rewards.exact(reward[:, None])
-    gain, deviation = chain_values(transitions.under(policy), chain_rewards, discounting, num_lanes)
-    future = discounting.state_discount[:, None] * transitions.expect(deviation)
-    q_values = rewards.minus(level) + future
-    values = lanes.under(policy, q_values) + (0 if bonus is None else bonus)
-    return FixedPoint(level + gain, deviation, q_values - values[:, None])
+def _values(mdp: MDP, equation: Equation) -> Array:
+    return signed(mdp, equation.solve()[0])
 
 
-def _values_and_advantages(
-    mdp: MDP, process: Process, policy: Array, bonus: Array | None
-) -> tuple[Array, Array]:
-    point = _fixed_point(*lax.stop_gradient((*process, policy, bonus)))
-    values, advantages = differentiable(process, policy, bonus, point)
-    return signed(mdp, values), signed(mdp, advantages)
+def _advantages(mdp: MDP, equation: Equation) -> Array:
+    return signed(mdp, equation.solve()[1])
 
 
-def _values(*args: Any) -> Array:
-    return _values_and_advantages(*args)[0]
+def _q_values(mdp: MDP, equation: Equation) -> Array:
+    values, advantages = equation.solve()
+    return signed(mdp, values[:, None] + advantages)
 
 
-def _advantages(*args: Any) -> Array:
-    return _values_and_advantages(*args)[1]
+def _expected_return(mdp: MDP, equation: Equation) -> Array:
+    return signed(mdp, equation.mean_value(mdp.initial))
 
 
-def _q_values(*args: Any) -> Array:
-    values, advantages = _values_and_advantages(*args)
-    return values[:, None] + advantages
-
-
-def _expected_return(mdp: MDP, *args: Any) -> Array:
-    return lanes.total(mdp.initial * _values(mdp, *args), 0)
-
-
-def _occupancy(mdp: MDP, process: Process, policy: Array, _: None) -> Array:
-    visits = System(process.transition, policy, process.discounting).solve(mdp.initial, True)
+def _occupancy(mdp: MDP, equation: Equation) -> Array:
+    policy = equation.policy
     if policy.ndim == 1:
         policy = jax.nn.one_hot(policy, mdp.num_actions, dtype=mdp.dtype)
-    return visits[:, None] * policy
+    return equation.system.solve(mdp.initial, transpose=True)[:, None] * policy
 
 
-def _successor_representation(mdp: MDP, process: Process, policy: Array, _: None) -> Array:
-    return inverse(System(process.transition, policy, process.discounting))
+def _successor_representation(mdp: MDP, equation: Equation) -> Array:
+    return equation.system.inverse()
 
 
-def _policy_transition(mdp: MDP, process: Process, policy: Array, _: None) -> Array:
+def _policy_transition(mdp: MDP, equation: Equation) -> Array:
     stay = jnp.eye(mdp.num_states, dtype=mdp.dtype)
-    return jnp.where(mdp.terminal[:, None], stay, mixture(process.transition, policy))
+    return jnp.where(mdp.terminal[:, None], stay, mixture(mdp.transition, equation.policy))

@@ -1,6 +1,7 @@
 """Returns of observed reward sequences."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -10,9 +11,13 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp import inputs
+from jaxmdp.core.rules import keeping_rule
 
 # Long sequences are summed in blocks, which run side by side and keep rounding from piling up.
 _BLOCK = 32
+# With this many sequences side by side already, blocks are needed only against rounding.
+_WIDE, _WIDE_BLOCK = 256, 1024
+_UNROLL = 4
 
 
 def discounted_returns(
@@ -64,7 +69,7 @@ def _along_axis(
     discount *= inputs.nan_unless((discount >= 0) & (discount <= 1))
     log_discount = None if leak is None else jnp.log1p(-lax.stop_gradient(leak))
     last = jnp.broadcast_to(bootstrap, rewards.shape[:-1])
-    return jnp.moveaxis(_returns(rewards, discount, log_discount, last), -1, axis)
+    return jnp.moveaxis(keeping_rule(_returns)(rewards, discount, log_discount, last), -1, axis)
 
 
 @jax.custom_jvp
@@ -76,7 +81,7 @@ def _returns(rewards: Array, discount: Array, log_discount: Array | None, last: 
 def _returns_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     _, discount, log_discount, last = primals
     reward_change, discount_change, _, last_change = tangents
-    returns, zero = _returns(*primals), jnp.zeros_like(last)
+    returns, zero = keeping_rule(_returns)(*primals), jnp.zeros_like(last)
 
     def solve(_: object, rewards: Array) -> Array:
         return _in_blocks(rewards, discount, log_discount, zero)
@@ -105,19 +110,19 @@ def _discounted(discount: Array, later: Array) -> Array:
 def _scan(rewards: Array, discount: Array, last: Array) -> tuple[Array, Array]:
     """The recursion as written, with time first. Gives the first return and all of them."""
 
-    def step(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        now = inputs[0] + _discounted(inputs[1], later)
+    def step(later: Array, inputs: tuple[Array, Array | None]) -> tuple[Array, Array]:
+        reward, own_discount = inputs
+        now = reward + _discounted(discount if own_discount is None else own_discount, later)
         return now, now
 
-    if not discount.ndim:
-        discount = jnp.broadcast_to(discount, len(rewards))
-    return lax.scan(step, last, (rewards, discount), reverse=True)
+    steps = rewards, discount if discount.ndim else None
+    return lax.scan(step, last, steps, reverse=True, unroll=_UNROLL)
 
 
 def _in_blocks(rewards: Array, discount: Array, log_discount: Array | None, last: Array) -> Array:
     """Finds the return at the start of each block, by the same method, and then fills them in."""
     *batch, length = rewards.shape
-    if length <= _BLOCK:
+    if length <= (_WIDE_BLOCK if math.prod(batch) >= _WIDE else _BLOCK):
         discount = jnp.moveaxis(discount, -1, 0) if discount.ndim else discount
         return jnp.moveaxis(_scan(jnp.moveaxis(rewards, -1, 0), discount, last)[1], 0, -1)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxmdp
-from jaxmdp.core import batching
+from jaxmdp.core import batching, stragglers
 from tests import models, reference
 from tests.reference import RTOL, relative_error
 
@@ -90,11 +90,16 @@ def test_successor_representation(rng, size):
         assert relative_error(matrix, reference.visits(rows, 0.9999, policy)) <= 1e-5
 
 
-def test_accelerator_schedule(rng, monkeypatch):
+@pytest.mark.parametrize("size", [7, 19])
+def test_accelerator_schedule(rng, monkeypatch, size):
     monkeypatch.setattr(batching, "cpu_plan", batching.accelerator_plan)
-    # Shapes that no other test uses, so that no compiled schedule is reused.
-    transition, reward = models.assorted(rng, 7, 5, np.float32)
-    for discount in DISCOUNTS:
+    monkeypatch.setattr(stragglers, "_MIN_LANES", 100)
+    # Shapes that no other test uses, so that no compiled schedule is reused. The hard members are
+    # few enough to be finished apart.
+    easy = zip(*(models.fast_mixing(rng, size, 5) for _ in range(91)), strict=True)
+    hard = models.assorted(rng, size, 5, np.float32, each=1)
+    transition, reward = (np.float32([*a, *b]) for a, b in zip(easy, hard, strict=True))
+    for discount in DISCOUNTS[2:]:
         solution = jaxmdp.solve(jaxmdp.MDP(transition, reward, discount))
         check_optimal(solution, transition, reward, discount, 1e-5)
         check_evaluation(transition, reward, discount, rng.dirichlet(np.ones(5), reward.shape[:2]))

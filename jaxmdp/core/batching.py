@@ -13,19 +13,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxmdp.core import lanes
-from jaxmdp.core.transitions import Interleaved, Stacked
+from jaxmdp.core.transitions import Interleaved, Stacked, as_rows
 
 # A CPU group stays in the second-level cache, and stops as soon as its own members are done.
-_CPU_GROUP_BYTES = 256 * 2**10
-# Members that share transitions are swept by one matrix product, which needs width to pay.
-_CPU_SHARED_GROUP_BYTES = 16 * 2**20
-_CPU_SHARED_GROUP = 64
-# A GPU takes the whole batch unless a `[S, S]` matrix for each member would exceed this.
-_ACCELERATOR_GROUP_BYTES = 2**30
+# Measured from 32 to 128 states: half this is 30% slower, and more gains nothing.
+_CPU_GROUP_BYTES = 512 * 2**10
+# Interleaved groups are whole vectors wide, but not 256, whose strides collide in the cache.
 _VECTOR_WIDTH = 16
+_MAX_VECTORS = 15
+# Members that share transitions are swept by one matrix product, which needs width to pay.
+_CPU_SHARED_GROUP = 64
+_CPU_SHARED_GROUP_BYTES = 16 * 2**20
+# A GPU takes the whole batch, unless an `[S, S]` matrix for each member would exceed this.
+_ACCELERATOR_GROUP_BYTES = 2**30
 
 
 class Plan(NamedTuple):
@@ -33,25 +36,22 @@ class Plan(NamedTuple):
     interleave: bool
 
 
-def cpu_plan(size: int, transition: Array) -> Plan:
-    num_matrices, num_states, num_actions, _ = transition.shape
-    chain_bytes = num_states**2 * transition.dtype.itemsize
-    if num_states <= lanes.SHORT_AXIS and size > 1:
-        vectors = max(1, _CPU_GROUP_BYTES // (chain_bytes * num_actions * _VECTOR_WIDTH))
-        return Plan(min(size, min(vectors, 16) * _VECTOR_WIDTH), interleave=True)
+def cpu_plan(size: int, rows: Float[Array, "#B S*A S"]) -> Plan:
+    num_matrices, num_rows, num_states = rows.shape
+    in_cache = _CPU_GROUP_BYTES // (num_rows * num_states * rows.dtype.itemsize)
+    if num_states <= lanes.SHORT_AXIS:
+        vectors = min(max(1, in_cache // _VECTOR_WIDTH), _MAX_VECTORS)
+        return Plan(min(size, vectors * _VECTOR_WIDTH), interleave=True)
     if num_matrices == 1:
-        group = min(size, _CPU_SHARED_GROUP, _CPU_SHARED_GROUP_BYTES // chain_bytes)
-        return Plan(max(1, group), interleave=False)
-    return Plan(
-        max(1, min(size, 2**19 // (chain_bytes * num_actions))),
-        interleave=False,
-    )
+        chains = _CPU_SHARED_GROUP_BYTES // (num_states**2 * rows.dtype.itemsize)
+        return Plan(max(1, min(size, chains, _CPU_SHARED_GROUP)), interleave=False)
+    return Plan(max(1, min(size, in_cache)), interleave=False)
 
 
-def accelerator_plan(size: int, transition: Array) -> Plan:
-    chain_bytes = transition.shape[1] ** 2 * transition.dtype.itemsize
-    num_groups = -(-size * chain_bytes // _ACCELERATOR_GROUP_BYTES)
-    return Plan(-(-size // num_groups), interleave=False)
+def accelerator_plan(size: int, rows: Float[Array, "#B S*A S"]) -> Plan:
+    num_states = rows.shape[2]
+    num_groups = -(-size * num_states**2 * rows.dtype.itemsize // _ACCELERATOR_GROUP_BYTES)
+    return Plan(-(-size // num_groups), interleave=num_states <= lanes.SHORT_AXIS)
 
 
 def _batch_size(args: Any) -> int:
@@ -61,11 +61,11 @@ def _batch_size(args: Any) -> int:
 
 def _run_group(kernel: Callable[..., Any], interleave: bool, transition: Array, *args: Any) -> Any:
     size = _batch_size((transition, args))
-    layout = Interleaved(jnp.moveaxis(transition, 0, -1)) if interleave else Stacked(transition)
-    args = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), args)
+    layout = Interleaved.of(Stacked(transition)) if interleave else Stacked(transition)
+    args = lanes.stored(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), args))
     with jax.numpy_rank_promotion("allow"):
         results = lanes.widen(kernel(layout, *args, num_lanes=size), size)
-    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), results)
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), lanes.stored(results))
 
 
 def _run_plan(run_group: Callable[..., Any], plan: Plan, *args: Any) -> Any:
@@ -145,8 +145,8 @@ def scheduled(kernel: Callable[..., Any]) -> Callable[..., Any]:
         return results, jax.tree.map(lambda _: True, results)
 
     @functools.wraps(kernel)
-    def run_one(*args: Any) -> Any:
-        results = run(*jax.tree.map(lambda leaf: leaf[None], args))
+    def run_one(transition: Array, *args: Any) -> Any:
+        results = run(*jax.tree.map(lambda leaf: leaf[None], (as_rows(transition), *args)))
         return jax.tree.map(lambda leaf: leaf[0], results)
 
     return run_one

@@ -10,7 +10,6 @@ rewards are replaced by its advantages, which leaves a problem with the same opt
 values are the estimate's small errors. That is iterative refinement, applied to the whole problem.
 """
 
-import dataclasses
 import math
 from typing import NamedTuple
 
@@ -88,8 +87,7 @@ class Estimate(NamedTuple):
         return lanes.best(self.q_values) - self.deviation - self.gain
 
 
-@dataclasses.dataclass(frozen=True)
-class Bellman:
+class Bellman(NamedTuple):
     """The equation being solved, and the accuracy wanted."""
 
     transitions: Transitions
@@ -117,7 +115,7 @@ class Bellman:
         eps = jnp.finfo(gain.dtype).eps
         rounding = eps * (rounding_factor(len(deviation)) * size + jnp.maximum(high, -low))
         per_step = bank.gain + gain + self.discounting.leak * (bank.deviation + deviation)
-        value_scale = jnp.abs(per_step).max(0) - (high - low)
+        value_scale = lanes.peak(per_step) - (high - low)
         # Once values are banked, half the allowance goes to the rounding of the new rewards.
         rtol = jnp.where(jnp.isfinite(bank.error), self.rtol / 2, self.rtol - 2 * eps)
         promise = rtol * jnp.maximum(value_scale, 0)
@@ -170,7 +168,9 @@ def reward_scale(bank: Bank) -> Float[Array, "L"]:
     best = lanes.best(bank.reward)
     size = jnp.abs(best)
     ordinary = size <= lanes.total(size, 0) / len(size)
-    typical = lanes.total(jnp.where(ordinary, size, 0), 0) / ordinary.sum(0, dtype=size.dtype)
-    span = lanes.span(best)
+    typical = lanes.total(jnp.where(ordinary, size, 0), 0) / lanes.total(
+        ordinary.astype(size.dtype), 0
+    )
+    _, span = lanes.centre(best)
     scale = jnp.where((typical > 0) & (span > _OUTLIER_RATIO * typical), typical, span)
     return jnp.where(scale > 0, scale, jnp.inf)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxmdp.core import lanes
 from jaxmdp.core.products import matmul
@@ -24,9 +24,10 @@ class Inverse(NamedTuple):
     pivots: Float[Array, "S L"]
 
     def solve(self, vector: Float[Array, "S L"], transpose: bool = False) -> Float[Array, "S L"]:
+        vector = lanes.stored(vector)
         if transpose:
-            return lanes.total(self.matrix * vector[:, None], 0)
-        return lanes.total(self.matrix * vector, 1)
+            return lanes.weighted_total(self.matrix, vector[:, None], 0)
+        return lanes.weighted_total(self.matrix, vector[None], 1)
 
 
 class LU(NamedTuple):
@@ -50,10 +51,25 @@ class LU(NamedTuple):
         return columns[0] if shared else columns[..., 0].T
 
 
+Factors = Inverse | LU
+
+
+def mixing_time(factors: Factors, episodic: Bool[Array, "L"]) -> Float[Array, "L"]:
+    """A rough mixing time. Each closed or nearly closed class leaves one small pivot.
+
+    The first such class only sets the values' common level, unless episodes end and so set it.
+    """
+    times = 1 / jnp.abs(factors.pivots)
+    longest = lanes.largest(times, 0)
+    is_longest = times == longest
+    second = lanes.largest(jnp.where(is_longest, 0, times), 0)
+    return len(times) ** 0.5 * jnp.where((is_longest.sum(0) > 1) | episodic, longest, second)
+
+
 def decompose(flow: Float[Array, "L S S"], leak: Float[Array, "L S"]) -> LU:
     diagonal = jnp.eye(flow.shape[-1], dtype=bool)
     flow = jnp.where(diagonal, 0, flow)
-    outflow = matmul(flow, jnp.ones(flow.shape[-1], flow.dtype))
+    outflow = flow.sum(2)
     matrix = jnp.where(diagonal, (leak + outflow)[..., None], -flow)
     # The transpose is what LAPACK reads without a copy. Its diagonal dominates each column, so
     # no rows are swapped and there is no permutation to apply.

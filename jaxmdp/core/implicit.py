@@ -1,4 +1,8 @@
-"""Derivatives of a policy's values and advantages, from the equation that they satisfy."""
+"""A policy's values and advantages, with derivatives from the equation that they satisfy.
+
+That equation is `v = policy . (reward + discount * P v) + bonus`. Its gain is treated as a constant
+taken out of the rewards, so that no derivative is a small difference of large values.
+"""
 
 from typing import Any, NamedTuple
 
@@ -8,64 +12,135 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp.core import lanes
+from jaxmdp.core.batching import scheduled
+from jaxmdp.core.chain_solver import solve_chain
 from jaxmdp.core.linear import System
-from jaxmdp.core.process import Process
+from jaxmdp.core.process import Discounting, Process, Rewards
 from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
-from jaxmdp.core.transitions import expectation
+from jaxmdp.core.transitions import Transitions, expectation
 
 
 class FixedPoint(NamedTuple):
     """Values `gain / leak + deviation`, and advantages (`-inf` for unavailable actions)."""
 
-    gain: Float[Array, ""]
-    deviation: Float[Array, "S"]
-    advantages: Float[Array, "S A"]
+    gain: Float[Array, "..."]
+    deviation: Float[Array, "S ..."]
+    advantages: Float[Array, "S A ..."]
 
 
-def differentiable(
-    process: Process, policy: Array, bonus: Float[Array, "S"] | None, point: FixedPoint
-) -> tuple[Float[Array, "S"], Float[Array, "S A"]]:
-    """The values and advantages in `point`, with their derivatives in the other arguments.
+class Equation(NamedTuple):
+    """The Bellman equation of one model under a policy, with an extra reward in each state."""
 
-    `point` solves `v = policy . (reward + discount * P v) + bonus`, and was found without
-    derivatives. Its gain is treated as a constant taken out of the rewards, so that no
-    derivative is a small difference of large values.
-    """
-    gain, deviation, advantages = lax.stop_gradient(point)
-    deviation, advantages = keeping_rule(_attach)(process, policy, bonus, deviation, advantages)
-    return gain / process.discounting.leak + deviation, advantages
+    process: Process
+    policy: Array
+    bonus: Float[Array, "S"] | None = None
+
+    @property
+    def system(self) -> System:
+        return System(self.process.transition, self.policy, self.process.discounting)
+
+    def solve(self, point: FixedPoint | None = None) -> tuple[Array, Array]:
+        """The values and advantages. If `point` holds them already, only derivatives are added."""
+        gain, deviation, advantages = self._fixed_point(None)[0] if point is None else point
+        deviation, advantages = _attached(self, *lax.stop_gradient((deviation, advantages)))
+        return lax.stop_gradient(gain) / self.process.discounting.leak + deviation, advantages
+
+    def mean_value(self, weights: Float[Array, "S"]) -> Float[Array, ""]:
+        """`weights . values`, whose derivatives share the work of finding it."""
+        return keeping_rule(_mean_value)(self, weights)
+
+    def _fixed_point(self, source: Array | None) -> tuple[FixedPoint, Array | None]:
+        return _solve_lanes(*lax.stop_gradient((*self.process, self.policy, self.bonus, source)))
 
 
-@jax.custom_jvp
-def _attach(
-    process: Process, policy: Array, bonus: Array | None, deviation: Array, advantages: Array
-) -> tuple[Array, Array]:
-    return deviation, advantages
+@scheduled
+def _solve_lanes(
+    transitions: Transitions,
+    rewards: Rewards,
+    discounting: Discounting,
+    policy: Array,
+    bonus: Float[Array, "S L"] | None,
+    source: Float[Array, "S L"] | None,
+    *,
+    num_lanes: int,
+) -> tuple[FixedPoint, Float[Array, "S L"] | None]:
+    def earned(table: Array) -> Array:
+        return lanes.under(policy, table) + (0 if bonus is None else bonus)
+
+    # The rewards' common level is taken out before mixing, whose rounding would scale with it.
+    level = lanes.nearest_zero(*lanes.extremes(lanes.under(policy, rewards.mean)))
+    reward = rewards.minus(level)
+    chain = transitions.under(policy)
+    values, visits = solve_chain(chain, discounting, earned(reward), source, num_lanes)
+    assert values is not None
+    q_values = reward + discounting.state_discount[:, None] * transitions.expect(values.deviation)
+    q_values = lanes.stored(q_values)
+    advantages = q_values - lanes.stored(earned(q_values))[:, None]
+    return FixedPoint(level + values.gain, values.deviation, advantages), visits
 
 
-def _attach_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-    process, policy, bonus, *_ = primals
-    deviation, advantages = keeping_rule(_attach)(*primals)  # carries higher derivatives
+def _lookahead(process: Process, values: Float[Array, "S"]) -> Float[Array, "S A"]:
+    return process.discounting.state_discount[:, None] * expectation(process.transition, values)
+
+
+def _direct_change(
+    equation: Equation, tangent: Equation, deviation: Array, advantages: Array
+) -> tuple[Float[Array, "S A"], Float[Array, "S"]]:
+    """How the Q-values and the equation's right side move while the values stand still."""
     available = ~jnp.isneginf(advantages)
-
-    def lookahead(process: Process, values: Array) -> Array:
-        discount = process.discounting.state_discount[:, None]
-        return discount * expectation(process.transition, values)
 
     def mean(policy: Array, table: Array) -> Array:
         if policy.ndim == 1:
-            return lanes.under(policy[:, None], table[..., None])[:, 0]
-        return lanes.total(policy * table, 1)
+            policy = jax.nn.one_hot(policy, table.shape[1], dtype=table.dtype)
+        return lanes.total(policy * jnp.where(available, table, 0), 1)
 
-    def backup(process: Process, moved_policy: Array, bonus: Array | None) -> tuple[Array, Array]:
-        q_values = jnp.where(available, process.rewards.minus(0) + lookahead(process, deviation), 0)
-        values = mean(policy, q_values) + mean(moved_policy, jnp.where(available, advantages, 0))
-        return q_values, values if bonus is None else values + bonus
+    def backup(moved: Equation) -> tuple[Array, Array]:
+        q_values = moved.process.rewards.minus(0) + _lookahead(moved.process, deviation)
+        values = mean(equation.policy, q_values) + mean(moved.policy, advantages)
+        return q_values, values if moved.bonus is None else values + moved.bonus
 
-    q_change, change = jvp_of_perturbed(backup, (process, policy, bonus), tangents[:3])
-    change = System(process.transition, policy, process.discounting).solve(change)
-    advantage_change = q_change + lookahead(process, change) - change[:, None]
-    return (deviation, advantages), (change, jnp.where(available, advantage_change, 0))
+    return jvp_of_perturbed(backup, (equation,), (tangent,))
+
+
+@jax.custom_jvp
+def _attach(equation: Equation, deviation: Array, advantages: Array) -> tuple[Array, Array]:
+    return deviation, advantages
+
+
+_attached = keeping_rule(_attach)
+
+
+def _attach_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+    equation = primals[0]
+    deviation, advantages = _attached(*primals)  # carries the higher derivatives
+    q_change, change = _direct_change(equation, tangents[0], deviation, advantages)
+    change = equation.system.solve(change)
+    q_change += _lookahead(equation.process, change)
+    advantage_change = jnp.where(jnp.isneginf(advantages), 0, q_change - change[:, None])
+    return (deviation, advantages), (change, advantage_change)
 
 
 _attach.defjvp(_attach_jvp, symbolic_zeros=True)
+
+
+@jax.custom_jvp
+def _mean_value(equation: Equation, weights: Array) -> Array:
+    return lanes.total(weights * equation.solve()[0], 0)
+
+
+def _mean_value_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    """The policy gradient theorem: visits times the direct change."""
+    equation, weights = primals
+    (gain, *point), visits = equation._fixed_point(weights)
+    deviation, advantages = _attached(equation, *point)
+    visits = equation.system.known_visits(weights, visits)
+    _, change = _direct_change(equation, tangents[0], deviation, advantages)
+
+    def mean(equation: Equation, weights: Array) -> Array:
+        return lanes.total(weights * (gain / equation.process.discounting.leak + deviation), 0)
+
+    mean_change = jvp_of_perturbed(mean, primals, tangents) + lanes.total(visits * change, 0)
+    return mean(*primals), mean_change
+
+
+_mean_value.defjvp(_mean_value_jvp, symbolic_zeros=True)

@@ -20,27 +20,44 @@ T = TypeVar("T")
 SHORT_AXIS = 16
 
 
+def stored(tree: T) -> T:
+    """Has XLA compute each array once. It would otherwise redo cheap steps for every reader."""
+    return jax.tree.map(lax.optimization_barrier, tree)
+
+
 def _terms(array: Array, axis: int) -> tuple[Array, ...]:
     axis %= array.ndim
     return tuple(lax.index_in_dim(array, i, axis, False) for i in range(array.shape[axis]))
 
 
-def total(array: Array, axis: int) -> Array:
-    if array.shape[axis] > SHORT_AXIS:
-        return array.sum(axis)
-    return functools.reduce(lax.add, _terms(array, axis))
+def _reduction(combine: Callable[..., Array], reduce: Callable[..., Array]) -> Callable[..., Array]:
+    @functools.partial(jax.jit, static_argnums=1)
+    def along(array: Array, axis: int) -> Array:
+        if array.shape[axis] > SHORT_AXIS:
+            return reduce(array, axis)
+        return functools.reduce(combine, _terms(array, axis))
+
+    return along
 
 
-def largest(array: Array, axis: int) -> Array:
+total = _reduction(lax.add, jnp.sum)
+largest = _reduction(jnp.maximum, jnp.max)
+smallest = _reduction(jnp.minimum, jnp.min)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def weighted_total(array: Array, weights: Array, axis: int) -> Array:
+    """`total(array * weights, axis)`, without storing the products."""
     if array.shape[axis] > SHORT_AXIS:
-        return array.max(axis)
-    return functools.reduce(lax.max, _terms(array, axis))
+        return (array * weights).sum(axis)
+    return functools.reduce(lax.add, map(jnp.multiply, _terms(array, axis), _terms(weights, axis)))
 
 
 def best(table: Float[Array, "S A L"]) -> Float[Array, "S L"]:
     return largest(table, 1)
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def best_actions(table: Array, axis: int = 1) -> Array:
     """The first action with the largest entry."""
     if table.shape[axis] > SHORT_AXIS:
@@ -57,20 +74,26 @@ def choices(actions: Int[Array, "S L"], num_actions: int) -> Bool[Array, "S A L"
     return actions[:, None] == lax.broadcasted_iota(actions.dtype, (1, num_actions, 1), 1)
 
 
+@jax.jit
 def under(policy: Array, table: Float[Array, "S A L"]) -> Float[Array, "S L"]:
     """The mean entry in each state, under actions `[S, L]` or probabilities `[S, A, L]`."""
-    if policy.ndim == 2:
-        return total(jnp.where(choices(policy, table.shape[1]), table, 0), 1)
-    return total(jnp.where(policy > 0, policy * table, 0), 1)
+    if policy.ndim == 3:
+        return weighted_total(jnp.where(policy > 0, table, 0), policy, 1)
+    if table.shape[1] > SHORT_AXIS:
+        return jnp.where(choices(policy, table.shape[1]), table, 0).sum(1)
+    chosen, *others = _terms(table, 1)
+    for action, entry in enumerate(others, 1):
+        chosen = jnp.where(policy == action, entry, chosen)
+    return chosen
 
 
 def extremes(vector: Float[Array, "S L"]) -> tuple[Float[Array, "L"], Float[Array, "L"]]:
-    return vector.min(0), vector.max(0)
+    vector = stored(vector)
+    return stored((smallest(vector, 0), largest(vector, 0)))
 
 
-def span(vector: Float[Array, "S L"]) -> Float[Array, "L"]:
-    low, high = extremes(vector)
-    return high - low
+def peak(vector: Float[Array, "S L"]) -> Float[Array, "L"]:
+    return largest(jnp.abs(vector), 0)
 
 
 def nearest_zero(low: Array, high: Array) -> Array:
@@ -91,6 +114,10 @@ def when(needed: Array, update: Callable[[T], T], state: T) -> T:
 
 def select(condition: Bool[Array, "L"], new: T, old: T) -> T:
     return jax.tree.map(lambda new, old: jnp.where(condition, new, old), new, old)
+
+
+def take(array: Array, chosen: Int[Array, "K"]) -> Array:
+    return array if array.shape[-1] == 1 else jnp.take(array, chosen, -1, mode="clip")
 
 
 def widen(tree: T, num_lanes: int) -> T:

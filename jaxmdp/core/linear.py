@@ -1,65 +1,22 @@
-"""The linear system `(I - discount * P) x = b` of a policy, with its derivative rules."""
+"""The linear system `(I - discount * P) x = b` of one model and policy, with its derivatives."""
 
-import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxmdp.core import lanes
 from jaxmdp.core.batching import scheduled
-from jaxmdp.core.iteration import iterate
-from jaxmdp.core.process import Discounting, Rewards, default_rtol
+from jaxmdp.core.chain_solver import solve_chain
+from jaxmdp.core.process import Discounting
 from jaxmdp.core.products import matmul
-from jaxmdp.core.transitions import Interleaved, Transitions, mixture
-from jaxmdp.core.visits import discounted_visits
-
-
-class Centred(NamedTuple):
-    """Values `gain / leak + deviation`, NaN if they could not be found."""
-
-    gain: Float[Array, "..."]
-    deviation: Float[Array, "S ..."]
-
-
-def chain_values(
-    chain: Transitions, rewards: Rewards, discounting: Discounting, num_lanes: int
-) -> Centred:
-    """The values of a one-action model, over lanes."""
-    rtol = jnp.asarray(default_rtol(rewards.mean.dtype), rewards.mean.dtype)
-    bank, estimate, *_ = iterate(chain, rewards, discounting, num_lanes=num_lanes, rtol=rtol)
-    gain, deviation = bank.total(estimate)
-    return Centred(gain, jnp.where(estimate.accurate, deviation, jnp.nan))
-
-
-def _solve_lanes(
-    transitions: Transitions,
-    policy: Array,
-    discounting: Discounting,
-    vector: Float[Array, "S L"],
-    *,
-    num_lanes: int,
-    transpose: bool,
-) -> Float[Array, "S L"]:
-    chain = transitions.under(policy)
-    if isinstance(chain, Interleaved):
-        factors = chain.factor(discounting.state_discount, discounting.state_leak)
-        return factors.solve(vector, transpose)
-    vector = lanes.widen(vector, num_lanes)
-    if transpose:
-        return discounted_visits(chain, discounting, vector)
-    gain, deviation = chain_values(chain, Rewards.exact(vector[:, None]), discounting, num_lanes)
-    return gain / discounting.leak + deviation
-
-
-_solve = scheduled(functools.partial(_solve_lanes, transpose=False))
-_solve_transposed = scheduled(functools.partial(_solve_lanes, transpose=True))
+from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
+from jaxmdp.core.transitions import Transitions, mixture
 
 
 class System(NamedTuple):
-    """`I - discount * P` for one model, on the states that are not terminal."""
+    """`I - discount * P` on the states that are not terminal. Solutions are 0 on the others."""
 
     transition: Float[Array, "S A S"]
     policy: Array
@@ -68,40 +25,81 @@ class System(NamedTuple):
     def flow(self) -> Float[Array, "S S"]:
         return self.discounting.state_discount[:, None] * mixture(self.transition, self.policy)
 
+    def live(self, vector: Float[Array, "S"]) -> Float[Array, "S"]:
+        return jnp.where(self.discounting.terminal, 0, vector)
+
     def solve(self, vector: Float[Array, "S"], transpose: bool = False) -> Float[Array, "S"]:
-        terminal = self.discounting.terminal
         held = lax.stop_gradient(self)
 
         def multiply(x: Array) -> Array:
             return x - matmul(self.flow().T if transpose else self.flow(), x)
 
         def forward(_: object, b: Array) -> Array:
-            return _solve(*held, jnp.where(held.discounting.terminal, 0, b))
+            return _solve(*held, held.live(b), None)
 
         def backward(_: object, b: Array) -> Array:
-            return jnp.where(held.discounting.terminal, 0, _solve_transposed(*held, b))
+            return held.live(_solve(*held, None, b))
 
         solvers = (backward, forward) if transpose else (forward, backward)
-        solution = lax.custom_linear_solve(multiply, jnp.where(terminal, 0, vector), *solvers)
-        return jnp.where(terminal, 0, solution)
+        return self.live(lax.custom_linear_solve(multiply, self.live(vector), *solvers))
+
+    def known_visits(self, source: Float[Array, "S"], visits: Float[Array, "S"]) -> Array:
+        """`solve(source, transpose=True)`, derivatives included, when its value is at hand."""
+        return keeping_rule(_known_visits)(self, source, lax.stop_gradient(self.live(visits)))
+
+    def inverse(self) -> Float[Array, "S S"]:
+        return keeping_rule(_inverse)(self)
+
+
+@scheduled
+def _solve(
+    transitions: Transitions,
+    policy: Array,
+    discounting: Discounting,
+    reward: Float[Array, "S L"] | None,
+    source: Float[Array, "S L"] | None,
+    *,
+    num_lanes: int,
+) -> Float[Array, "S L"] | None:
+    values, visits = solve_chain(transitions.under(policy), discounting, reward, source, num_lanes)
+    return visits if values is None else values.gain / discounting.leak + values.deviation
+
+
+@jax.custom_jvp
+def _known_visits(system: System, source: Array, visits: Array) -> Array:
+    return visits
+
+
+def _known_visits_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    system, source, _ = primals
+    visits = keeping_rule(_known_visits)(*primals)
+
+    def inflow(system: System, source: Array) -> Array:
+        return source + matmul(system.flow().T, visits)
+
+    return visits, system.solve(jvp_of_perturbed(inflow, (system, source), tangents[:2]), True)
+
+
+_known_visits.defjvp(_known_visits_jvp, symbolic_zeros=True)
 
 
 @scheduled
 def _invert(
     transitions: Transitions, policy: Array, discounting: Discounting, *, num_lanes: int
 ) -> Float[Array, "S S L"]:
-    return transitions.under(policy).invert(discounting.state_discount, discounting.state_leak)
+    return transitions.under(policy).invert(discounting)
 
 
 @jax.custom_jvp
-def inverse(system: System) -> Float[Array, "S S"]:
-    """The whole inverse, with zero rows and columns for terminal states."""
+def _inverse(system: System) -> Float[Array, "S S"]:
     terminal = system.discounting.terminal
     return jnp.where(terminal[None] | terminal[:, None], 0, _invert(*system))
 
 
-@inverse.defjvp
 def _inverse_jvp(primals: tuple[System], tangents: tuple[System]) -> tuple[Array, Array]:
-    matrix = inverse(*primals)
-    _, flow_change = jax.jvp(System.flow, primals, tangents)
+    matrix = primals[0].inverse()
+    flow_change = jvp_of_perturbed(System.flow, primals, tangents)
     return matrix, matmul(matrix, matmul(flow_change, matrix))
+
+
+_inverse.defjvp(_inverse_jvp, symbolic_zeros=True)

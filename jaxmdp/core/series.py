@@ -8,30 +8,40 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxmdp.core.stragglers import more_than
+
 # A look at the size of a term costs about as much as a term, on a CPU or a GPU.
 _TERMS_PER_CHECK = 3
+_MAX_TERMS = 60
 
 
-def direct_solve_cost(num_states: int) -> float:
-    """Factoring a chain, counted in products of that chain with a vector.
+def direct_solve_cost(num_states: int) -> Int[Array, ""]:
+    """The time to factor and solve a chain, counted in its products with a vector.
 
-    Measured: 40, 70 and 170 at 32, 128 and 2,000 states on a CPU; 19, 30 and 350 at 32, 128 and
-    8,000 states on an H100.
+    Measured: 100, 85, 110 and 180 at 32, 64, 128 and 2,000 states on a CPU; 16, 22, 35 and 350 at
+    8, 32, 128 and 8,000 states on an H100.
     """
-    return 5 * math.sqrt(num_states)
-
-
-def too_slow(before: Array, after: Array, goal: Array, steps: Array | int, budget: float) -> Array:
-    """Whether, at the rate seen over `steps`, reaching `goal` takes over `budget` more."""
-    return jnp.log(after / goal) * jnp.asarray(steps, after.dtype) > budget * jnp.log(
-        before / after
+    root = math.sqrt(num_states)
+    return lax.platform_dependent(
+        cpu=lambda: jnp.int32(80 + 2 * root), default=lambda: jnp.int32(8 + 3 * root)
     )
+
+
+def too_slow(
+    before: Array, after: Array, goal: Array, steps: Array | int, budget: Array | None
+) -> Bool[Array, "L"]:
+    """Whether, at the rate seen over `steps`, reaching `goal` takes over `budget` more."""
+    if budget is None:
+        return jnp.zeros(after.shape, bool)
+    steps, budget = jnp.asarray(steps, after.dtype), budget.astype(after.dtype)
+    return (after > goal) & (jnp.log(after / goal) * steps > budget * jnp.log(before / after))
 
 
 class Sum(NamedTuple):
     total: Float[Array, "S L"]
-    next_term: Float[Array, "S L"]
-    size: Float[Array, "L"]
+    next_term: Float[Array, "S L"]  # the residual of `total`
+    size: Float[Array, "L"]  # of `next_term`
+    slow: Bool[Array, "L"]
     num_terms: Int[Array, ""]
 
 
@@ -39,20 +49,36 @@ def partial_sum(
     step: Callable[[Array], Array],
     measure: Callable[[Array], tuple[Array, Array]],
     first: Float[Array, "S L"],
-    keep_going: Callable[[Sum], Bool[Array, "L"]],
+    *,
+    target: Float[Array, "L"],
+    is_slow: Callable[[Array, Array], Bool[Array, "L"]],
+    spare: int,
 ) -> Sum:
-    """Adds terms while `keep_going` holds in any lane. `next_term` is then the residual.
+    """Adds terms until they are no larger than `target`, or shrink too slowly.
 
-    `measure` returns a term, less any part that the caller has no use for, and its size.
+    Args:
+        step: Makes the next term.
+        measure: Gives a term, less any part that the caller has no use for, and its size.
+        first: The first term.
+        target: Infinite in lanes that need no sum.
+        is_slow: Takes the latest size and the number of terms so far.
+        spare: How many lanes may be slow without stopping the others.
     """
 
     def add_terms(state: Sum) -> Sum:
         total, term = state.total, state.next_term
         for _ in range(_TERMS_PER_CHECK):
             total, term = total + term, step(term)
-        return Sum(total, *measure(term), state.num_terms + _TERMS_PER_CHECK)
+        term, size = measure(term)
+        num_terms = state.num_terms + _TERMS_PER_CHECK
+        return Sum(total, term, size, jnp.isfinite(target) & is_slow(size, num_terms), num_terms)
 
-    start = Sum(jnp.zeros_like(first), first, jnp.zeros_like(first[0]), jnp.int32(0))
+    def keep_going(state: Sum) -> Array:
+        wanted = more_than(spare // 2, (state.size > target) & ~state.slow)
+        going = wanted & ~more_than(spare, state.slow) & (state.num_terms < _MAX_TERMS)
+        return going | (state.num_terms == 0)
+
+    size = jnp.zeros_like(first[0])
     return lax.while_loop(
-        lambda state: (state.num_terms == 0) | keep_going(state).any(), add_terms, start
+        keep_going, add_terms, Sum(0 * first, first, size, size > 0, jnp.int32(0))
     )

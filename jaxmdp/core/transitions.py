@@ -10,43 +10,54 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxmdp.core import factors, lanes
+from jaxmdp.core.process import Discounting
 from jaxmdp.core.products import dot
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Stacked:
-    """One contiguous matrix per lane, or a single one that all lanes share."""
+    """One contiguous matrix per lane, or a single one that all lanes share.
 
-    probability: Float[Array, "L S A S"]
+    The matrix has a row for each state and action. XLA would copy it to get that shape.
+    """
+
+    rows: Float[Array, "L S*A S"]
 
     @property
     def shared(self) -> bool:
-        return len(self.probability) == 1
+        return len(self.rows) == 1
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        num_rows, num_states = self.rows.shape[1:]
+        return num_states, num_rows // num_states
+
+    @property
+    def _tables(self) -> Float[Array, "L S A S"]:
+        return self.rows.reshape(len(self.rows), *self._shape, -1)
 
     def _times(self, vector: Float[Array, "S L"], axis: int) -> Array:
-        """Sums the products with `vector` along one axis of each lane's `[S, A, S]` array."""
+        """Contracts one axis of each lane's matrix with that lane's vector."""
         if not self.shared:
-            vector = lanes.widen(vector, len(self.probability)).T
-            return jnp.moveaxis(dot(self.probability, vector, (axis + 1, 1), (0,)), 0, -1)
+            return dot(self.rows, lanes.widen(vector, len(self.rows)).T, (axis + 1, 1), (0,)).T
         if vector.shape[1] == 1:
-            return dot(self.probability[0], vector[:, 0], (axis, 0))[..., None]
-        return dot(self.probability[0], vector, (axis, 0))
+            return dot(self.rows[0], vector[:, 0], (axis, 0))[:, None]
+        return dot(self.rows[0], vector, (axis, 0))
 
     def _each_state(self, vectors: Float[Array, "L S N"], axis: int) -> Float[Array, "L S M"]:
-        """Sums along one axis of each state's `[A, S]` table, with a vector for each state."""
+        """Contracts one axis of each state's `[A, S]` table with a vector for that state."""
         if self.shared and len(vectors) > 1:
-            product = dot(vectors.swapaxes(0, 1), self.probability[0], (2, axis + 1), (0,))
-            return product.swapaxes(0, 1)
-        vectors = jnp.broadcast_to(vectors, (len(self.probability), *vectors.shape[1:]))
-        return dot(self.probability, vectors, (axis + 2, 2), (0, 1))
+            return dot(vectors.swapaxes(0, 1), self._tables[0], (2, axis + 1), (0,)).swapaxes(0, 1)
+        vectors = jnp.broadcast_to(vectors, (len(self.rows), *vectors.shape[1:]))
+        return dot(self._tables, vectors, (axis + 2, 2), (0, 1))
 
     def expect(self, values: Float[Array, "S L"]) -> Float[Array, "S A L"]:
         """The mean of `values` at the next state."""
-        return self._times(values, 2)
+        return self._times(values, 1).reshape(*self._shape, -1)
 
     def drift(self, values: Float[Array, "S L"]) -> tuple[Array, Array]:
         """The mean change of `values` over one step, and the mean size of that change.
@@ -59,16 +70,22 @@ class Stacked:
 
     def under(self, policy: Array) -> Self:
         """The one-action chain that actions `[S, L]` or probabilities `[S, A, L]` induce."""
-        if self.probability.shape[2] == 1:
+        num_states, num_actions = self._shape
+        if num_actions == 1:
             return self
         if policy.ndim == 2:
-            rows = policy.T[:, :, None, None]
-            return type(self)(jnp.take_along_axis(self.probability, rows, 2, mode="clip"))
-        return type(self)(self._each_state(jnp.moveaxis(policy, -1, 0), 0)[:, :, None])
+            rows = num_actions * lax.broadcasted_iota(policy.dtype, (1, num_states), 1) + policy.T
+            return type(self)(
+                jnp.take_along_axis(self.rows, lanes.stored(rows)[..., None], 1, mode="clip")
+            )
+        weights = jnp.moveaxis(policy, -1, 0)
+        if num_actions > lanes.SHORT_AXIS:
+            return type(self)(self._each_state(weights, 0))
+        return type(self)(lanes.weighted_total(self._tables, weights[..., None], 2))
 
     def push(self, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
         """Where a chain moves `mass` in one step."""
-        return self._times(mass, 0)[0]
+        return self._times(mass, 0)
 
     def net_inflow(self, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
         """`push(mass) - mass`, with rounding that neither creates nor destroys mass.
@@ -80,65 +97,86 @@ class Stacked:
         _, exponent = jnp.frexp(jnp.abs(mass).max(0))
         exponent = jnp.maximum(exponent + 2 - info.nmant, info.minexp)
         unit = jnp.ldexp(jnp.ones((), mass.dtype), exponent)
-        flow = (mass / unit).T[..., None] * self.probability[:, :, 0]
-        # Fixes each product's rounding, which a fused multiply-add would otherwise skip.
-        flow = lax.reduce_precision(flow, info.nexp, info.nmant - 1)
+        # Dropping a bit fixes each product's rounding, which a fused multiply-add would skip.
+        flow = lax.reduce_precision(
+            (mass / unit).T[..., None] * self.rows, info.nexp, info.nmant - 1
+        )
         whole = jnp.round(flow)
         net_whole, net_rest = (part.sum(1) - part.sum(2) for part in (whole, flow - whole))
         return (net_whole + net_rest).T * unit
 
-    def _flow(self, discount: Float[Array, "S L"]) -> Float[Array, "L S S"]:
-        return discount.T[..., None] * self.probability[:, :, 0]
+    def _system(self, discounting: Discounting) -> tuple[Array, Array]:
+        return discounting.state_discount.T[..., None] * self.rows, discounting.state_leak.T
 
-    def factor(self, discount: Float[Array, "S L"], leak: Float[Array, "S L"]) -> factors.LU:
+    def factor(self, discounting: Discounting) -> factors.LU:
         """Factors a chain's `I - discount * P`."""
-        return factors.decompose(self._flow(discount), leak.T)
+        return factors.decompose(*self._system(discounting))
 
-    def invert(self, discount: Array, leak: Array) -> Float[Array, "S S L"]:
+    def invert(self, discounting: Discounting) -> Float[Array, "S S L"]:
         """Inverts a chain's `I - discount * P`."""
-        return jnp.moveaxis(factors.invert(self._flow(discount), leak.T), 0, -1)
+        return jnp.moveaxis(factors.invert(*self._system(discounting)), 0, -1)
+
+    def take(self, chosen: Int[Array, "K"]) -> Self:
+        """The `chosen` lanes."""
+        return self if self.shared else type(self)(self.rows.take(chosen, 0, mode="clip"))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Interleaved:
-    """Small models with the lane last, so that each CPU vector instruction serves many.
+    """Small models with the lane last, so that each vector instruction serves many.
 
     Their systems are always solved directly, so they need no `push` or `net_inflow`.
     """
 
-    probability: Float[Array, "S A S L"]
+    tables: Float[Array, "S A S L"]
+
+    @classmethod
+    def of(cls, stacked: Stacked) -> Self:
+        return cls(lanes.stored(jnp.moveaxis(stacked._tables, 0, -1)))
 
     def expect(self, values: Float[Array, "S L"]) -> Float[Array, "S A L"]:
-        return lanes.total(self.probability * values, 2)
+        return lanes.weighted_total(self.tables, lanes.stored(values)[None, None], 2)
 
     def drift(self, values: Float[Array, "S L"]) -> tuple[Array, Array]:
-        change = self.probability * (values - values[:, None, None])
-        return lanes.total(change, 2), lanes.total(jnp.abs(change), 2)
+        values = lanes.stored(values)
+        change = (values - values[:, None])[:, None]
+        return (
+            lanes.weighted_total(self.tables, change, 2),
+            lanes.weighted_total(self.tables, jnp.abs(change), 2),
+        )
 
     def under(self, policy: Array) -> Self:
-        num_actions = self.probability.shape[1]
+        num_actions = self.tables.shape[1]
         if num_actions == 1:
             return self
         weights = lanes.choices(policy, num_actions) if policy.ndim == 2 else policy
-        weights = weights.astype(self.probability.dtype)
-        return type(self)(lanes.total(self.probability * weights[:, :, None], 1)[:, None])
+        weights = lanes.stored(weights.astype(self.tables.dtype))[:, :, None]
+        return type(self)(lanes.stored(lanes.weighted_total(self.tables, weights, 1)[:, None]))
 
-    def factor(self, discount: Float[Array, "S L"], leak: Float[Array, "S L"]) -> factors.Inverse:
-        return factors.eliminate(discount[:, None] * self.probability[:, 0], leak)
+    def factor(self, discounting: Discounting) -> factors.Inverse:
+        flow = discounting.state_discount[:, None] * self.tables[:, 0]
+        return factors.eliminate(flow, discounting.state_leak)
 
-    def invert(self, discount: Array, leak: Array) -> Float[Array, "S S L"]:
-        return self.factor(discount, leak).matrix
+    def invert(self, discounting: Discounting) -> Float[Array, "S S L"]:
+        return self.factor(discounting).matrix
+
+    def take(self, chosen: Int[Array, "K"]) -> Self:
+        return type(self)(lanes.take(self.tables, chosen))
 
 
 Transitions = Stacked | Interleaved
 
 
+def as_rows(transition: Float[Array, "S A S"]) -> Float[Array, "S*A S"]:
+    return lax.collapse(transition, 0, 2)
+
+
 def expectation(transition: Float[Array, "S A S"], values: Float[Array, "S"]) -> Array:
     """The mean of `values` at the next state, `[S, A]`."""
-    return Stacked(transition[None]).expect(values[:, None])[..., 0]
+    return Stacked(as_rows(transition)[None]).expect(values[:, None])[..., 0]
 
 
 def mixture(transition: Float[Array, "S A S"], policy: Array) -> Float[Array, "S S"]:
     """The chain that actions `[S]` or probabilities `[S, A]` induce."""
-    return Stacked(transition[None]).under(policy[..., None]).probability[0, :, 0]
+    return Stacked(as_rows(transition)[None]).under(policy[..., None]).rows[0]

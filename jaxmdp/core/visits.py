@@ -1,4 +1,4 @@
-"""The transposed system `x = source + discount * x @ P`: discounted visits from a source."""
+"""The transposed system `x = source + discount * x @ P`, by iterative refinement over lanes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,87 +9,99 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmdp.core import lanes, series
 from jaxmdp.core.estimate import rounding_factor
+from jaxmdp.core.factors import Factors
 from jaxmdp.core.process import Discounting, default_rtol
-from jaxmdp.core.transitions import Interleaved, Transitions
+from jaxmdp.core.stragglers import more_than
+from jaxmdp.core.transitions import Stacked
 
 
-class _Refinement(NamedTuple):
-    visits: Float[Array, "S L"]
+class Visits(NamedTuple):
+    """An estimate of the discounted visits to each state."""
+
+    counts: Float[Array, "S L"]
     residual: Float[Array, "S L"]
     done: Bool[Array, "L"]
-    helped: Bool[Array, "L"]
+
+    @classmethod
+    def start(cls, source: Float[Array, "S L"]) -> "Visits":
+        return cls(jnp.zeros_like(source), source, jnp.zeros(source.shape[1:], bool))
 
 
-def _mass(vector: Array) -> Array:
+def _mass(vector: Float[Array, "S L"]) -> Float[Array, "L"]:
     return lanes.total(jnp.abs(vector), 0)
 
 
-def discounted_visits(
-    chain: Transitions, discounting: Discounting, source: Float[Array, "S L"]
-) -> Float[Array, "S L"]:
-    """Solves by sweeps if they are quick and by factoring if not. NaN where both fail."""
-    discount, leak = discounting.state_discount, discounting.state_leak
-    if isinstance(chain, Interleaved):
-        return chain.factor(discount, leak).solve(source, transpose=True)
+class Transposed(NamedTuple):
+    chain: Stacked
+    discounting: Discounting
+    source: Float[Array, "S L"]
 
-    num_states = len(source)
-    floor = rounding_factor(num_states) * jnp.finfo(source.dtype).eps
-    budget = 2 * series.direct_solve_cost(num_states)
+    def by_sweeps(self, state: Visits, budget: Array, spare: int) -> Visits:
+        """Refines until done, or until more than `budget` further sweeps seem needed."""
+        discount = self.discounting.state_discount
 
-    def tolerance(visits: Array) -> Array:
+        def approximate(state: Visits) -> tuple[Array, Array, Array]:
+            # Without terminal states the total is known, which removes the slowest mode.
+            total = lanes.total(state.residual, 0) / self.discounting.leak
+            total = jnp.where(self.discounting.terminal.any(0), 0, total)
+            guess = jnp.broadcast_to(total / len(state.counts), state.counts.shape)
+            first = state.residual - guess + self.chain.push(discount * guess)
+            size = _mass(first)
+            floor = self._rounding * (jnp.abs(total) + size)
+            goal = jnp.maximum(self._tolerance(state.counts + guess + first) / 2, floor)
+            rest = series.partial_sum(
+                lambda term: self.chain.push(discount * term),
+                lambda term: (term, _mass(term)),
+                first,
+                target=jnp.where(state.done, jnp.inf, goal),
+                is_slow=lambda now, steps: series.too_slow(size, now, goal, steps, budget),
+                spare=spare,
+            )
+            return guess + rest.total, rest.size + floor, rest.slow
+
+        return self._refine(state, approximate, spare)
+
+    def by_factors(self, state: Visits, factors: Factors) -> Visits:
+        """Refines until done. Lanes in which refinement fails become NaN."""
+
+        def approximate(state: Visits) -> tuple[Array, Array, Array]:
+            correction = factors.solve(state.residual, transpose=True)
+            return correction, jnp.zeros_like(correction[0]), jnp.zeros_like(state.done)
+
+        # Sweeps that gave up may have left a worse residual than the source itself.
+        state = lanes.select(state.done, state, Visits.start(self.source))
+        counts, residual, done = self._refine(state, approximate, 0)
+        return Visits(jnp.where(done, counts, jnp.nan), residual, jnp.ones_like(done))
+
+    @property
+    def _rounding(self) -> float:
+        return rounding_factor(len(self.source)) * float(jnp.finfo(self.source.dtype).eps)
+
+    def _tolerance(self, counts: Float[Array, "S L"]) -> Float[Array, "L"]:
         # A residual adds at most its mass, divided by the leak, to the visits of any state.
-        return default_rtol(source.dtype) / 2 * discounting.leak * jnp.abs(visits).max(0)
+        return default_rtol(counts.dtype) / 2 * self.discounting.leak * jnp.abs(counts).max(0)
 
-    def by_sweeps(state: _Refinement) -> tuple[Array, Array, Array]:
-        # Without terminal states the total is known, which removes the slowest mode.
-        total = lanes.total(state.residual, 0) / discounting.leak
-        total = jnp.where(discounting.terminal.any(0), 0, total)
-        guess = jnp.broadcast_to(total / num_states, source.shape)
-        first = state.residual - guess + chain.push(discount * guess)
-        first_size = _mass(first)
-        goal = jnp.maximum(
-            tolerance(state.visits + guess + first) / 2, floor * (jnp.abs(total) + first_size)
-        )
+    def _refine(
+        self, state: Visits, approximate: Callable[[Visits], tuple[Array, Array, Array]], spare: int
+    ) -> Visits:
+        """`approximate` gives a correction, the residual's mass after it, and if it was slow."""
+        discount, leak = self.discounting.state_discount, self.discounting.state_leak
 
-        def slow(sum: series.Sum) -> Array:
-            unfinished = ~state.done & (sum.size > goal)
-            return unfinished & series.too_slow(first_size, sum.size, goal, sum.num_terms, budget)
-
-        rest = series.partial_sum(
-            lambda term: chain.push(discount * term),
-            lambda term: (term, _mass(term)),
-            first,
-            lambda sum: ~state.done & (sum.size > goal) & ~slow(sum).any(),
-        )
-        return guess + rest.total, rest.size + floor * first_size, ~slow(rest).any()
-
-    def refine(state: _Refinement, approximate: Callable[..., tuple[Array, ...]]) -> _Refinement:
-        def step(state: _Refinement) -> _Refinement:
-            correction, missed, quick = approximate(state)
+        def step(carry: tuple[Visits, Array]) -> tuple[Visits, Array]:
+            state, _ = carry
+            correction, missed, slow = approximate(state)
             correction = jnp.where(state.done, 0, correction)
-            visits = state.visits + correction
-            # NaN, from a bad model or source, also ends a lane.
-            done = state.done | ~(missed + floor * _mass(correction) > tolerance(visits))
+            counts = state.counts + correction
+            missed += self._rounding * _mass(correction)
+            done = state.done | ~(missed > self._tolerance(counts))  # NaN also ends a lane
 
             def update(residual: Array) -> Array:
-                return residual - leak * correction + chain.net_inflow(discount * correction)
+                return residual - leak * correction + self.chain.net_inflow(discount * correction)
 
-            residual = lanes.when(~done, update, state.residual)
-            first_step = (state.visits == 0).all(0)
-            helped = quick & (first_step | (_mass(residual) < _mass(state.residual) / 2))
-            return _Refinement(visits, residual, done, helped)
+            going = more_than(spare, ~done) & ~more_than(spare, slow)
+            residual = lanes.when(going, update, state.residual)
+            first_step = (state.counts == 0).all(0)
+            helped = first_step | (_mass(residual) < _mass(state.residual) / 2)
+            return Visits(counts, residual, done), going & more_than(spare // 2, ~done & helped)
 
-        state = state._replace(helped=jnp.ones_like(state.done))
-        return lax.while_loop(lambda state: (~state.done & state.helped).any(), step, state)
-
-    def by_factors(state: _Refinement) -> _Refinement:
-        factors = chain.factor(discount, leak)
-        # Sweeps that gave up may have left a worse residual than the source itself.
-        state = lanes.select(state.done, state, start)
-        return refine(state, lambda state: (factors.solve(state.residual, True), 0, True))
-
-    undone = jnp.zeros(source.shape[1:], bool)
-    start = _Refinement(jnp.zeros_like(source), source, undone, undone)
-    state = refine(start, by_sweeps)
-    state = lanes.when(~state.done, by_factors, state)
-    return jnp.where(state.done, state.visits, jnp.nan)
+        return lax.while_loop(lambda carry: carry[1], step, (state, ~state.done.all()))[0]

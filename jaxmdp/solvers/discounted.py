@@ -11,10 +11,10 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp import inputs
-from jaxmdp.core import lanes
+from jaxmdp.core import iteration, lanes
 from jaxmdp.core.batching import over_batch, scheduled
-from jaxmdp.core.implicit import FixedPoint, differentiable
-from jaxmdp.core.iteration import NO_LIMIT, Method, iterate
+from jaxmdp.core.implicit import Equation, FixedPoint
+from jaxmdp.core.iteration import NO_LIMIT, Method
 from jaxmdp.core.process import Discounting, Rewards, default_rtol
 from jaxmdp.core.transitions import Transitions
 from jaxmdp.model import MDP, as_process, require_discounted, signed
@@ -92,7 +92,7 @@ def _solve_batch(
         options = rtol * nan_unless(valid), limit.astype(jnp.int32), warm_start
         gain, solution = _KERNELS[method](*lax.stop_gradient((*process, *options)))
         point = FixedPoint(gain, solution.values, solution.advantages)
-        values, advantages = differentiable(process, solution.actions, None, point)
+        values, advantages = Equation(process, solution.actions).solve(point)
         return Solution(
             values=signed(mdp, values) * nan_unless(valid),
             advantages=signed(mdp, advantages) * nan_unless(valid),
@@ -118,22 +118,20 @@ def _solve_lanes(
     method: Method,
 ) -> tuple[Float[Array, "L"], Solution]:
     """The gain, and a solution whose values are deviations from `gain / leak`."""
-    options = {"rtol": rtol, "max_iterations": limit, "warm_start": warm_start}
-    progress = iterate(
-        transitions, rewards, discounting, num_lanes=num_lanes, method=method, **options
-    )
+    start = iteration.begin(transitions, rewards, discounting, num_lanes, rtol, limit, warm_start)
+    progress = iteration.run(*start, method)
     bank, estimate, leak = progress.bank, progress.estimate, discounting.leak
     gain, deviation = bank.total(estimate)
-    advantages = estimate.q_values - lanes.best(estimate.q_values)[:, None]
+    advantages = lanes.stored(estimate.q_values - lanes.best(estimate.q_values)[:, None])
     eps = jnp.finfo(leak.dtype).eps
 
     def reach(rounding: Array) -> Array:
         """The most that `rounding` can move the best Q-value of any state."""
-        return lanes.best(jnp.where(jnp.isneginf(advantages), 0, advantages + rounding)).max(0)
+        return lanes.peak(lanes.best(jnp.where(jnp.isneginf(advantages), 0, advantages + rounding)))
 
     # The bound also covers rounding the inputs to this float type (the discount only to float64),
     # and rounding the outputs.
-    size = jnp.abs(gain) / leak + jnp.abs(deviation).max(0)
+    size = jnp.abs(gain) / leak + lanes.peak(deviation)
     per_step = estimate.error + reach(bank.rounding + eps * jnp.abs(rewards.mean)) + 2**-53 * size
     error_bound = per_step / leak + 4 * eps * size
     error_bound = jnp.where(jnp.isnan(error_bound), jnp.inf, error_bound)
@@ -145,7 +143,7 @@ def _solve_lanes(
     # Banking rounds each reward relative to the change in value over a step. Those changes are
     # a martingale's, so over `1 / leak` steps they add up to `1 / sqrt(leak)` values at most.
     attainable = eps * jnp.where(jnp.isfinite(bank.error), 4 + 0.5 / jnp.sqrt(leak), 4)
-    scale = jnp.abs(gain / leak + deviation).max(0)
+    scale = lanes.peak(gain / leak + deviation)
     converged = (rtol >= attainable) | (2 * error_bound <= rtol * scale)
     converged &= estimate.accurate & jnp.isfinite(size)
     out_of_time = ~estimate.accurate & (progress.iterations >= limit)

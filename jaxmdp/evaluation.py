@@ -12,8 +12,8 @@ from jaxmdp import inputs, policies
 from jaxmdp.core.batching import over_batch
 from jaxmdp.core.implicit import Equation
 from jaxmdp.core.transitions import expectation, mixture
-from jaxmdp.model import MDP, as_process, require_discounted, signed
 from jaxmdp.inputs import nan_unless
+from jaxmdp.model import MDP, as_process, require_discounted, signed
 
 
 def evaluate(mdp: MDP, policy: Any = None, *, temperature: Any = 0.0) -> Float[Array, "*batch S"]:

@@ -34,6 +34,7 @@ def solve_chain(
 
     A lane in which the default accuracy cannot be reached gets NaN.
     """
+    chain = lanes.stored(chain)
     reward, source = lanes.widen((reward, source), num_lanes)
     if isinstance(chain, Interleaved):
         return _by_elimination(chain, discounting, reward, source)

@@ -42,7 +42,7 @@ class Rewards(NamedTuple):
         zero = jnp.zeros((1, 1, 1)[: mean.ndim], mean.dtype)
         return cls(mean, zero, zero)
 
-    def minus(self, offset: Array) -> Array:
+    def minus(self, offset: Array | float) -> Array:
         return (self.mean - offset) + self.remainder
 
 

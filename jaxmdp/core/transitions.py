@@ -43,7 +43,9 @@ class Stacked:
     def _times(self, vector: Float[Array, "S L"], axis: int) -> Array:
         """Contracts one axis of each lane's matrix with that lane's vector."""
         if not self.shared:
-            return dot(self.rows, lanes.widen(vector, len(self.rows)).T, (axis + 1, 1), (0,)).T
+            vectors = lanes.widen(vector, len(self.rows)).T
+            # Left to itself, XLA would transpose the matrices on a GPU instead of the result.
+            return lanes.stored(dot(self.rows, vectors, (axis + 1, 1), (0,))).T
         if vector.shape[1] == 1:
             return dot(self.rows[0], vector[:, 0], (axis, 0))[:, None]
         return dot(self.rows[0], vector, (axis, 0))

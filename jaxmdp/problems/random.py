@@ -39,7 +39,8 @@ def garnet(
     branching = inputs.count("branching", branching)
     if branching > num_states:
         raise ValueError(f"branching is {branching}, but there are only {num_states} states.")
-    return MDP(*_sample(as_keys(key, shape), _sparse_rows, shape, branching, None), discount)
+    transition, reward = _sample(as_keys(key, shape), _sparse_rows, shape, branching, None)
+    return MDP(transition, reward, discount)
 
 
 def dirichlet(
@@ -59,7 +60,8 @@ def dirichlet(
     keys = as_keys(key, shape)
     if not inputs.is_traced(concentration) and concentration == 1:
         concentration = None
-    return MDP(*_sample(keys, _dirichlet_rows, shape, None, concentration), discount)
+    transition, reward = _sample(keys, _dirichlet_rows, shape, None, concentration)
+    return MDP(transition, reward, discount)
 
 
 def _shape(num_states: int, num_actions: int) -> inputs.Shape:

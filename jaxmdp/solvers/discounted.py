@@ -17,8 +17,8 @@ from jaxmdp.core.implicit import Equation, FixedPoint
 from jaxmdp.core.iteration import NO_LIMIT, Method
 from jaxmdp.core.process import Discounting, Rewards, default_rtol
 from jaxmdp.core.transitions import Transitions
-from jaxmdp.model import MDP, as_process, require_discounted, signed
 from jaxmdp.inputs import nan_unless
+from jaxmdp.model import MDP, as_process, require_discounted, signed
 from jaxmdp.solvers.solution import Solution, Status
 
 

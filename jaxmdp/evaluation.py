@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxmdp import inputs, policies
 from jaxmdp.core.batching import over_batch
 from jaxmdp.core.implicit import Equation
-from jaxmdp.core.transitions import expectation, mixture
+from jaxmdp.core.transitions import extended_expectation, mixture
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process, require_discounted, signed
 
@@ -72,7 +72,8 @@ def policy_transition(mdp: MDP, policy: Any = None) -> Float[Array, "*batch S S"
 def backup(mdp: MDP, values: Any) -> Float[Array, "*batch S A"]:
     """One Bellman step: the reward, plus the discounted mean of `values` at the next state.
 
-    Terminal states count as worth 0, whatever `values` holds for them.
+    Terminal states count as worth 0, whatever `values` holds for them. An infinite value affects
+    only the actions that can reach it.
     """
     values = inputs.numbers("values", values)
     inputs.require_shape("values", values, mdp.terminal.shape)
@@ -83,8 +84,11 @@ def backup(mdp: MDP, values: Any) -> Float[Array, "*batch S A"]:
 def _backup_batch(mdp: MDP, values: Array) -> Array:
     def one(mdp: MDP, values: Array) -> Array:
         process = as_process(mdp)
-        future = expectation(process.transition, jnp.where(mdp.terminal, 0, values))
-        future = jnp.where(mdp.available, process.discounting.state_discount[:, None] * future, 0)
+        future = extended_expectation(process.transition, jnp.where(mdp.terminal, 0, values))
+        counts = (
+            mdp.available & ~mdp.terminal[:, None] & (jnp.isfinite(future) | (mdp.discount > 0))
+        )
+        future = mdp.discount * jnp.where(counts, future, 0)
         return signed(mdp, process.rewards.minus(0)) + future
 
     result = over_batch(one, len(mdp.batch_shape))(mdp, values)
@@ -95,8 +99,7 @@ def as_temperature(mdp: MDP, temperature: Any) -> Array | None:
     """A temperature for each member, or None for a plain zero, which needs no entropy."""
     if isinstance(temperature, int | float) and temperature == 0:
         return None
-    temperature = inputs.numbers("temperature", temperature)
-    inputs.require_between("temperature", temperature, 0)
+    temperature = inputs.bounded("temperature", temperature, 0)
     temperature = inputs.with_batch("temperature", temperature, mdp.batch_shape, ())
     return inputs.on_device("temperature", temperature, mdp.dtype)
 
@@ -125,7 +128,7 @@ def _run_batch(
     """Applies `function` to each member, and says whether every policy was valid."""
 
     def one(mdp: MDP, policy: Array, temperature: Array | None) -> tuple[Array, Array]:
-        policy, good = policies.clean(mdp, policy)
+        policy, good = policies.clean(policy, mdp.terminal, mdp.available)
         process, bonus = as_process(mdp), None
         valid = mdp._valid & good.all()
         if discounted:
@@ -157,10 +160,8 @@ def _expected_return(mdp: MDP, equation: Equation) -> Array:
 
 
 def _occupancy(mdp: MDP, equation: Equation) -> Array:
-    policy = equation.policy
-    if policy.ndim == 1:
-        policy = jax.nn.one_hot(policy, mdp.num_actions, dtype=mdp.dtype)
-    return equation.system.solve(mdp.initial, transpose=True)[:, None] * policy
+    system = equation.system
+    return system.solve(mdp.initial, transpose=True)[:, None] * system.weights()
 
 
 def _successor_representation(mdp: MDP, equation: Equation) -> Array:

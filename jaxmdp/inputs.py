@@ -1,5 +1,6 @@
 """Turning what users pass into arrays of the right type and shape."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -49,7 +50,8 @@ def on_device(name: str, array: Any, dtype: DTypeLike) -> Array:
 def require_shape(name: str, array: Any, *allowed: Shape, hint: str = "") -> None:
     if array.shape not in allowed:
         expected = " or ".join(map(str, dict.fromkeys(allowed)))
-        raise ValueError(f"{name} has shape {array.shape}, but must have shape {expected}. {hint}")
+        problem = f"{name} has shape {array.shape}, but must have shape {expected}."
+        raise ValueError(f"{problem} {hint}".rstrip())
 
 
 def require_broadcasts(name: str, array: Any, shape: Shape) -> None:
@@ -72,9 +74,9 @@ def first(faults: Any) -> Shape | None:
     return tuple(map(int, np.unravel_index(faults.argmax(), faults.shape)))
 
 
-def flags(name: str, value: Any, batch: Shape, shape: Shape) -> Array:
+def flags(name: str, value: Any, default: bool, batch: Shape, shape: Shape) -> Array:
     """A boolean mask, which may be given as zeros and ones."""
-    array = numbers(name, value)
+    array = np.full(shape, default) if value is None else numbers(name, value)
     hint = "It is a mask of booleans, not a list of indices."
     if array.dtype != bool:
         if not is_traced(array) and not np.isin(array, (0, 1)).all():
@@ -98,18 +100,32 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
-def require_between(name: str, value: Any, low: float, high: float = np.inf) -> None:
-    """Checks a concrete option. A traced one is left to whatever uses it."""
-    if is_traced(value):
-        return
-    array = np.asarray(value)
-    index = first(~(np.isfinite(array) & (array >= low) & (array <= high)))
-    if index is not None:
-        where = f"{name}{list(index)}" if index else name
-        limits = (
-            f"between {low:g} and {high:g}" if high < np.inf else f"finite and at least {low:g}"
-        )
-        raise ValueError(f"{where} is {array[index].item():.10g}, but must be {limits}.")
+def subscript(name: str, index: Shape) -> str:
+    return f"{name}{list(index)}" if index else name
+
+
+def bounded(
+    name: str, value: Any, low: float = -np.inf, high: float = np.inf, shapes: Sequence[Shape] = ()
+) -> Any:
+    """Finite `numbers` within limits, and of one of `shapes` if any are given.
+
+    Traced values are left to whatever uses them.
+    """
+    value = numbers(name, value)
+    if shapes:
+        require_shape(name, value, *shapes)
+    if not is_traced(value):
+        array = np.asarray(value)
+        index = first(~(np.isfinite(array) & (array >= low) & (array <= high)))
+        if index is not None:
+            limits = "finite" if low == -np.inf else f"finite and at least {low:g}"
+            limits = limits if high == np.inf else f"between {low:g} and {high:g}"
+            raise ValueError(f"{subscript(name, index)} is {array[index]}, but must be {limits}.")
+    return value
+
+
+def scalar(name: str, value: Any, low: float = -np.inf, high: float = np.inf) -> Any:
+    return bounded(name, value, low, high, [()])
 
 
 def nan_unless(valid: Bool[Array, "..."]) -> Array:

@@ -10,6 +10,15 @@ from jaxmdp.model import MDP
 
 __all__ = ["from_gymnasium"]
 
+_NEUTRAL_WRAPPERS = {
+    "HumanRendering",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "RecordVideo",
+    "RenderCollection",
+    "TimeLimit",
+}
 _OUTCOME = np.dtype(
     [
         ("state", int),
@@ -72,13 +81,11 @@ def _require_faithful_table(env: Any, base: Any) -> None:
         raise ValueError(
             "Taxi's table P leaves out fickle_passenger. Make the environment without it."
         )
-    while env is not base and hasattr(env, "env"):
-        import gymnasium
-
-        if isinstance(env, gymnasium.RewardWrapper | gymnasium.ActionWrapper):
+    while env is not base:
+        if type(env).__name__ not in _NEUTRAL_WRAPPERS:
             raise ValueError(
-                f"The table P leaves out the wrapper {type(env).__name__}. Pass env.unwrapped, and "
-                "make the same change to the model with replace."
+                f"The table P leaves out whatever the wrapper {type(env).__name__} changes. Pass "
+                "env.unwrapped, and make any such change to the model with replace."
             )
         env = env.env
 
@@ -95,10 +102,11 @@ def _read_outcomes(table: Any) -> np.ndarray:
         _OUTCOME,
     )
     outside = (outcomes["next_state"] < 0) | (outcomes["next_state"] >= len(table))
-    for state, action, _, next_state, *_ in outcomes[outside][:1].tolist():
+    if (index := inputs.first(outside | (outcomes["probability"] < 0))) is not None:
+        state, action, probability, next_state, *_ = outcomes[index]
         raise ValueError(
-            f"P[{state}][{action}] leads to state {next_state}, but the states are 0 to "
-            f"{len(table) - 1}."
+            f"P[{state}][{action}] leads to state {next_state} with probability {probability:g}. "
+            f"States run from 0 to {len(table) - 1}, and probabilities cannot be negative."
         )
     return outcomes
 
@@ -112,7 +120,6 @@ def _terminal_states(outcomes: np.ndarray, size: int, initial: np.ndarray | None
 
     only_at_end = among(outcomes["next_state"][moves & ends])
     only_at_end &= ~among(outcomes["next_state"][moves & ~ends])
-    if initial is not None:
-        only_at_end &= initial == 0
+    only_at_end &= False if initial is None else initial == 0
     inert = ~among(outcomes["state"][moves | ~ends | (outcomes["reward"] != 0)])
     return only_at_end | (inert & among(outcomes["state"]))

@@ -176,33 +176,25 @@ def _take_members(model: MDP, members: Array) -> Any:
 
 def _convert(old: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """The leaves of a model in which the `given` fields replace the `old` ones."""
-    new = dict(old)
-    new["minimize"] = bool(given.get("minimize", old.get("minimize")))
-    transition = inputs.numbers("transition", given.get("transition", old.get("transition")))
-    reward = inputs.numbers("reward", given.get("reward", old.get("reward")))
+    new = old | given
+    transition = inputs.numbers("transition", new["transition"])
+    reward = inputs.numbers("reward", new["reward"])
     validation.check_transition_shape(transition.shape)
     validation.check_reward_shape(reward, transition.shape)
-    batch, (num_states, num_actions) = transition.shape[:-3], transition.shape[-3:-1]
+    batch, table = transition.shape[:-3], transition.shape[-3:-1]
     dtype = inputs.float_type(transition, reward)
-
     if old and (old["transition"].shape, old["transition"].dtype) != (transition.shape, dtype):
-        # The other fields have to be checked against the new shape, or take the new type.
-        kept = {name: old[name] for name in _FIELDS}
-        if not inputs.is_traced(old["discount"]):
-            kept["discount"] = np.float64(old["discount"]) - np.float64(old["_discount_rounding"])
-        given = kept | given
+        return _convert({}, _as_given(old, transition.shape, given) | given)
 
+    new["minimize"] = bool(new["minimize"])
     if "terminal" in given:
-        terminal = np.zeros(num_states, bool) if given["terminal"] is None else given["terminal"]
-        new["terminal"] = inputs.flags("terminal", terminal, batch, (num_states,))
+        new["terminal"] = inputs.flags("terminal", given["terminal"], False, batch, table[:1])
     if "action_mask" in given:
-        shape = (num_states, num_actions)
-        mask = np.ones(shape, bool) if given["action_mask"] is None else given["action_mask"]
-        new["action_mask"] = inputs.flags("action_mask", mask, batch, shape)
+        new["action_mask"] = inputs.flags("action_mask", given["action_mask"], True, batch, table)
     if "discount" in given:
         new["discount"], new["_discount_rounding"] = _split(given["discount"], batch, dtype)
     if "initial" in given:
-        new["initial"] = _start_distribution(given["initial"], batch, num_states, dtype)
+        new["initial"] = _start_distribution(given["initial"], batch, table[0], dtype)
     if "transition" in given:
         transition = inputs.on_device("transition", transition, dtype)
         normalized = _normalize_transition(transition, new["action_mask"], new["terminal"])
@@ -214,18 +206,28 @@ def _convert(old: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     return new
 
 
+def _as_given(old: dict[str, Any], shape: inputs.Shape, given: dict[str, Any]) -> dict[str, Any]:
+    """Constructor arguments that rebuild a model, for use with transitions of this `shape`."""
+    fields = {name: old[name] for name in (*_FIELDS, "minimize")}
+    if old["transition"].shape not in (shape, shape[-3:]) and not given.keys() >= set(_FIELDS):
+        raise ValueError(
+            f"transition has shape {shape}, which does not fit the other fields of a model whose "
+            f"transition has shape {old['transition'].shape}. Build a new MDP."
+        )
+    if not inputs.is_traced(old["discount"]):
+        fields["discount"] = np.float64(old["discount"]) - np.float64(old["_discount_rounding"])
+    return fields
+
+
 def _split(value: Any, batch: inputs.Shape, dtype: np.dtype) -> tuple[Array, Array]:
     """A discount rounded to `dtype`, and what rounding added."""
-    discount = inputs.numbers("discount", value)
-    inputs.require_between("discount", discount, 0, 1)
     hint = "To try many discounts on one model, use jax.vmap."
-    discount = inputs.with_batch("discount", discount, batch, (), hint)
+    discount = inputs.with_batch("discount", inputs.numbers("discount", value), batch, (), hint)
     rounded = discount.astype(dtype)
-    if discount.dtype.itemsize > dtype.itemsize:
-        rounding = np.asarray(0) if inputs.is_traced(discount) else rounded - discount
-    else:
-        rounding = np.asarray(0)
-    rounding = np.broadcast_to(rounding, batch)
+    rounding = np.zeros(batch)
+    if discount.dtype.itemsize > dtype.itemsize and jnp.issubdtype(discount.dtype, jnp.floating):
+        with np.errstate(invalid="ignore"):
+            rounding = rounded.astype(discount.dtype) - discount
     return inputs.on_device("discount", rounded, dtype), inputs.on_device(
         "discount", rounding, dtype
     )
@@ -246,6 +248,7 @@ def _normalize_transition(transition: Array, mask: Array, terminal: Array) -> tu
 
 @jax.jit
 def _expect(transition: Array, reward: Array) -> Rewards:
+    """Mean rewards. All their derivative is in the remainder, where it is centred."""
     possible, finite = transition > 0, jnp.isfinite(reward)
     axis = reward.ndim - 1
     infinite_part = lanes.total(jnp.where(possible & ~finite, lax.stop_gradient(reward), 0), axis)
@@ -275,7 +278,15 @@ def as_process(mdp: MDP) -> Process:
     return Process(mdp.transition, rewards, Discounting(mdp.discount, leak, mdp.terminal))
 
 
+def require_model(mdp: object) -> None:
+    if not isinstance(mdp, MDP):
+        raise TypeError(
+            f"Expected an MDP, but got {type(mdp).__name__}. Build one with MDP or stack."
+        )
+
+
 def require_discounted(mdp: MDP) -> None:
+    require_model(mdp)
     if inputs.is_traced(mdp.discount, mdp._discount_rounding):
         return
     if (np.asarray(mdp.discount) - 1 == np.asarray(mdp._discount_rounding)).any():
@@ -314,6 +325,7 @@ def stack(models: Iterable[MDP]) -> MDP:
         raise ValueError("stack needs at least one model.")
     lead = models[0]
     for index, model in enumerate(models):
+        require_model(model)
         if (model.transition.shape, model.minimize) != (lead.transition.shape, lead.minimize):
             raise ValueError(
                 f"Model {index} is {model}, but model 0 is {lead}. Stacked models need the same "

@@ -13,9 +13,9 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmdp import inputs
 from jaxmdp.core import lanes
-from jaxmdp.inputs import nan_unless
+from jaxmdp.inputs import nan_unless, subscript
 from jaxmdp.model import MDP, signed
-from jaxmdp.probabilities import explain_row, normalize, subscript
+from jaxmdp.probabilities import explain_row, normalize
 
 
 def action_table(mdp: MDP, name: str, value: Any) -> Float[Array, "*batch S A"]:
@@ -39,7 +39,7 @@ def _softmax(mdp: MDP, logits: Array) -> Array:
     logits = jnp.where(mdp.terminal[..., None] & ~jnp.isfinite(logits), 0, logits)
     logits = jnp.where(mdp.available, logits, -jnp.inf)
     weights = jnp.exp(logits - lax.stop_gradient(lanes.largest(logits, -1))[..., None])
-    return weights / lanes.total(weights, -1)[..., None]
+    return weights / (lanes.total(weights, -1) * nan_unless(mdp._valid)[..., None])[..., None]
 
 
 def greedy_policy(mdp: MDP, q_values: Any) -> Float[Array, "*batch S A"]:
@@ -49,9 +49,7 @@ def greedy_policy(mdp: MDP, q_values: Any) -> Float[Array, "*batch S A"]:
 
 def epsilon_greedy_policy(mdp: MDP, q_values: Any, epsilon: Any) -> Float[Array, "*batch S A"]:
     """`uniform_policy` with probability `epsilon`, and otherwise `greedy_policy`."""
-    epsilon = inputs.numbers("epsilon", epsilon)
-    inputs.require_shape("epsilon", epsilon, (), mdp.batch_shape)
-    inputs.require_between("epsilon", epsilon, 0, 1)
+    epsilon = inputs.bounded("epsilon", epsilon, 0, 1, [(), mdp.batch_shape])
     return _epsilon_greedy(mdp, action_table(mdp, "q_values", q_values), epsilon)
 
 
@@ -96,36 +94,46 @@ def as_policy(mdp: MDP, policy: Any) -> Array:
     return inputs.on_device("policy", policy, np.int32)
 
 
-def clean(mdp: MDP, policy: Array) -> tuple[Array, Bool[Array, "*batch S"]]:
+@jax.jit
+def clean(
+    policy: Array, terminal: Array, available: Array
+) -> tuple[Array, Bool[Array, "*batch S"]]:
     """The policy that counts, with terminal rows replaced, and the states in which it is valid."""
-    available = mdp.available
+    num_actions = available.shape[-1]
     fallback = lanes.best_actions(available.astype(jnp.int8), -1)
-    if policy.ndim == mdp.terminal.ndim:
-        policy = jnp.where(mdp.terminal, fallback, policy)
-        chosen = jax.nn.one_hot(policy, mdp.num_actions, dtype=bool)
+    if policy.ndim == terminal.ndim:
+        policy = jnp.where(terminal, fallback, policy)
+        chosen = jax.nn.one_hot(policy, num_actions, dtype=bool)
         return policy, lanes.largest(available & chosen, -1)
-    fallback = jax.nn.one_hot(fallback, mdp.num_actions, dtype=policy.dtype)
-    policy, good = normalize(jnp.where(mdp.terminal[..., None], fallback, policy))
+    fallback = jax.nn.one_hot(fallback, num_actions, dtype=policy.dtype)
+    policy, good = normalize(jnp.where(terminal[..., None], fallback, policy))
     return policy, good & ~lanes.largest(~available & (policy > 0), -1)
 
 
 def require_valid(mdp: MDP, policy: Array) -> None:
-    """Raises if a concrete policy is bad, whichever of the model's fields are traced."""
+    """Raises if a concrete policy is bad, as far as the model's concrete fields can show."""
     with jax.ensure_compile_time_eval():
-        _, good = clean(mdp, policy)
-    if inputs.is_traced(good) or (state := inputs.first(~np.asarray(good))) is None:
-        return
-    given = np.asarray(policy)
-    if given.ndim == good.ndim:
-        problem = "not available there" if 0 <= given[state] < mdp.num_actions else "out of range"
-        raise ValueError(
-            f"{subscript('policy', state)} is {given[state]}, an action that is {problem}. "
-            f"Actions run from 0 to {mdp.num_actions - 1}, and mdp.available shows those allowed."
+        masks = (
+            mdp.available,
+            mdp.action_mask | mdp.terminal[..., None],
+            np.ones(mdp.action_mask.shape, bool),
         )
-    with jax.ensure_compile_time_eval():
+        available = np.asarray(next(mask for mask in masks if not inputs.is_traced(mask)))
+        _, good = clean(policy, mdp.terminal, available)
+        if inputs.is_traced(good) or (state := inputs.first(~np.asarray(good))) is None:
+            return
+        given = np.asarray(policy)
+        if given.ndim == good.ndim:
+            problem = (
+                "not available there" if 0 <= given[state] < mdp.num_actions else "out of range"
+            )
+            raise ValueError(
+                f"{subscript('policy', state)} is {given[state]}, an action that is {problem}. "
+                f"Actions run from 0 to {mdp.num_actions - 1}, and mdp.available shows those allowed."
+            )
         if not normalize(given[state])[1]:
             raise ValueError(explain_row("policy", given, state))
-        index = (*state, int(np.argmax(~np.asarray(mdp.available[state]) & (given[state] > 0))))
+    index = (*state, int(np.argmax(~available[state] & (given[state] > 0))))
     raise ValueError(
         f"{subscript('policy', index)} is {given[index]:g}, but that action is not available. "
         "softmax_policy and uniform_policy respect the mask."

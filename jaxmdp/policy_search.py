@@ -56,26 +56,23 @@ def optimize_policy(
         temperature: The weight of an entropy bonus at every step.
     """
     require_discounted(mdp)
+    if not hasattr(optimizer, "update"):
+        raise TypeError(f"optimizer is {optimizer!r}, but must be built, as in optax.adam(0.1).")
     steps = inputs.count("steps", steps, minimum=0)
     require_room("history", (*mdp.batch_shape, steps), mdp.dtype)
     logits = np.zeros(mdp.action_mask.shape) if logits is None else logits
     logits = action_table(mdp, "logits", logits)
-    _require_usable(mdp, logits)
+    _require_finite(mdp, logits)
     return _search_batch(mdp, optimizer, steps, logits, as_temperature(mdp, temperature))
 
 
-def _require_usable(mdp: MDP, logits: Array) -> None:
-    if inputs.is_traced(mdp, logits):
-        return
+def _ignored(mdp: MDP) -> Array:
+    return ~mdp.available | mdp.terminal[..., None]
+
+
+def _require_finite(mdp: MDP, logits: Array) -> None:
     with jax.ensure_compile_time_eval():
-        state = inputs.first(
-            np.isnan(softmax_policy(mdp, logits)).any(-1) & np.asarray(mdp._valid)[..., None]
-        )
-    if state is not None:
-        raise ValueError(
-            f"logits{list(state)} is {np.asarray(logits)[state]}, which has no softmax. Give the "
-            "available actions finite logits."
-        )
+        inputs.bounded("logits", jnp.where(_ignored(mdp), 0, logits))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -85,6 +82,8 @@ def _search_batch(
     optimizer = optax.with_extra_args_support(optimizer)
 
     def search(mdp: MDP, logits: Array, temperature: Array | None) -> SearchResult:
+        fixed = _ignored(mdp) | (mdp.available.sum(1, keepdims=True) == 1)
+
         def loss(logits: Array) -> Array:
             policy = softmax_policy(mdp, logits)
             bonus = 0.0 if temperature is None else temperature
@@ -93,14 +92,15 @@ def _search_batch(
         def step(carry: tuple[Array, Any], _: None) -> tuple[tuple[Array, Any], Array]:
             logits, state = carry
             value, grad = jax.value_and_grad(loss)(logits)
+            # Adam has no derivative where a gradient is 0, as it always is without a choice.
+            grad = jnp.where(fixed, lax.stop_gradient(grad), grad)
             updates, state = optimizer.update(
                 grad, state, logits, value=value, grad=grad, value_fn=loss
             )
             return (optax.apply_updates(logits, updates), state), -signed(mdp, value)
 
         # Ignored entries must not reach optimisers that look at the parameters' norm.
-        ignored = ~mdp.available | mdp.terminal[:, None]
-        logits = jnp.where(ignored & ~jnp.isfinite(logits), 0, logits)
+        logits = jnp.where(_ignored(mdp) & ~jnp.isfinite(logits), 0, logits)
         (logits, _), history = lax.scan(step, (logits, optimizer.init(logits)), length=steps)
         return SearchResult(logits, softmax_policy(mdp, logits), history)
 

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp.core import lanes
+from jaxmdp.inputs import Shape, first, subscript
 
 _FLOAT32_EPS = float(np.finfo(np.float32).eps)
 
@@ -41,24 +42,19 @@ def normalize(rows: Float[Array, "*rows N"], used: Array | bool = True) -> tuple
     return rows / jnp.where(good, total, 1)[..., None], good
 
 
-def subscript(name: str, index: tuple[int, ...]) -> str:
-    return f"{name}[{', '.join(map(str, index))}]" if index else name
-
-
-def explain_row(name: str, rows: np.ndarray, index: tuple[int, ...]) -> str:
+def explain_row(name: str, rows: np.ndarray, index: Shape, sum_hint: str | None = None) -> str:
     """Why `rows[index]` is not a distribution."""
     row = rows[index].astype(np.float64)
-    for entry in np.flatnonzero(~np.isfinite(row) | (row < -_FLOAT32_EPS))[:1]:
+    if (entry := first(~np.isfinite(row) | (row < -_FLOAT32_EPS))) is not None:
         fix = (
             "If these are logits, apply a softmax first."
             if row[entry] < 0
             else "Look for a division by zero where it was computed."
         )
-        where = subscript(name, (*index, int(entry)))
-        return f"{where} is {row[entry]:g}, which is not a probability. {fix}"
-    problem = f"{subscript(name, index)} sums to {row.sum():.7g}, not 1."
-    if row.sum() == 0:
-        return problem
-    if abs(row.sum() - 1) < 0.05:
-        return f"{problem} If the entries were rounded, divide each row by its sum."
-    return f"{problem} Divide counts or weights by their sum, and apply a softmax to logits."
+        return f"{subscript(name, index + entry)} is {row[entry]:g}, not a probability. {fix}"
+    fix = (
+        "If the entries were rounded, divide each row by its sum."
+        if abs(row.sum() - 1) < 0.05
+        else "Divide counts or weights by their sum, and apply a softmax to logits."
+    )
+    return f"{subscript(name, index)} sums to {row.sum():.7g}, not 1. {sum_hint or fix}"

@@ -37,7 +37,7 @@ def discounted_returns(
     """
     rewards = inputs.numbers("rewards", rewards)
     discount, bootstrap = (
-        inputs.numbers("discount", discount),
+        inputs.bounded("discount", discount, 0, 1),
         inputs.numbers("bootstrap", bootstrap),
     )
     if not -rewards.ndim <= axis < rewards.ndim:
@@ -52,7 +52,6 @@ def discounted_returns(
     inputs.require_broadcasts(
         "bootstrap", bootstrap, rewards.shape[:axis] + rewards.shape[axis + 1 :]
     )
-    inputs.require_between("discount", discount, 0, 1)
     dtype = inputs.float_type(rewards, *([discount] if discount.ndim else []))
     leak = None if discount.ndim else (1.0 - discount).astype(dtype)
     rewards, discount, bootstrap = (x.astype(dtype) for x in (rewards, discount, bootstrap))
@@ -110,13 +109,13 @@ def _discounted(discount: Array, later: Array) -> Array:
 def _scan(rewards: Array, discount: Array, last: Array) -> tuple[Array, Array]:
     """The recursion as written, with time first. Gives the first return and all of them."""
 
-    def step(later: Array, inputs: tuple[Array, Array | None]) -> tuple[Array, Array]:
-        reward, own_discount = inputs
+    def back(later: Array, step: tuple[Array, Array | None]) -> tuple[Array, Array]:
+        reward, own_discount = step
         now = reward + _discounted(discount if own_discount is None else own_discount, later)
         return now, now
 
     steps = rewards, discount if discount.ndim else None
-    return lax.scan(step, last, steps, reverse=True, unroll=_UNROLL)
+    return lax.scan(back, last, steps, reverse=True, unroll=_UNROLL)
 
 
 def _in_blocks(rewards: Array, discount: Array, log_discount: Array | None, last: Array) -> Array:

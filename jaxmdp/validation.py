@@ -1,15 +1,15 @@
 """Checks on a model's fields. Concrete faults raise; traced ones mark their batch member."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxmdp import inputs
-from jaxmdp.inputs import Shape, first
-from jaxmdp.probabilities import explain_row, subscript, sum_tolerance
+from jaxmdp.inputs import Shape, first, subscript
+from jaxmdp.probabilities import explain_row, sum_tolerance
 
 
 def check_transition_shape(shape: Shape) -> None:
@@ -34,93 +34,101 @@ def check_reward_shape(reward: Any, transition_shape: Shape) -> None:
     inputs.require_shape("reward", reward, *shapes, hint=hint)
 
 
-def _explain_transition(transition: np.ndarray, index: Shape) -> str:
-    message = explain_row("transition", transition, index)
-    member = transition[index[:-2]].astype(np.float64)
+def _explain_transition(given: Any, index: Shape) -> str:
+    if given is None:
+        return (
+            f"{subscript('transition', index)} was not a distribution when the model was built, so "
+            "it must stay masked or terminal. Replace transition too."
+        )
+    transition = np.asarray(given)
+    member, hint = transition[index[:-2]].astype(np.float64), None
     if (np.abs(member.sum(0) - 1) <= sum_tolerance(len(member))).all():
-        return (
-            f"{message.partition('not 1.')[0]}not 1. The columns do sum to 1, so the matrix looks "
-            "transposed: the next state belongs on the last axis."
-        )
-    if not transition[index].any():
-        return (
-            f"{message} If the action is unavailable, say so in action_mask. If the episode ends "
-            "here, mark the state in terminal."
-        )
-    return message
+        hint = "The columns do, so it looks transposed: the next state belongs on the last axis."
+    elif not transition[index].any():
+        hint = "Mark an unavailable action in action_mask, and the end of an episode in terminal."
+    return explain_row("transition", transition, index, hint)
 
 
 def _explain_reward(reward: np.ndarray, transition: Any, index: Shape) -> str:
     index = index[: reward.ndim]
     if reward.ndim > len(index):
-        possible = np.asarray(transition[index]) > 0
-        row = np.where(possible, reward[index], 0)
+        row = np.where(np.asarray(transition[index]) > 0, reward[index], 0)
         index = (*index, int(np.nan_to_num(np.abs(row), nan=np.inf).argmax()))
     return (
-        f"{subscript('reward', index)} is {reward[index]:g}, but must be finite. To forbid an "
-        "action use action_mask, a reward of -inf or a cost of +inf."
+        f"{subscript('reward', index)} is {reward[index]:g}, but must be finite in "
+        f"{transition.dtype}. To forbid an action use action_mask, a reward of -inf or a cost of "
+        "+inf."
     )
 
 
-def valid_members(model: Any, given: Mapping[str, Any]) -> Bool[Array, "*batch"]:
-    """Checks `model`, quoting from the fields as they were `given`.
+class _Check(NamedTuple):
+    fields: tuple[str, ...]  # what the faults depend on
+    faults: Any
+    explain: Callable[[Shape], str]
 
-    Concrete fields are checked in NumPy, so their faults raise even while JAX is tracing.
-    """
 
+def _checks(model: Any, given: Mapping[str, Any]) -> Iterator[_Check]:
+    # Concrete fields are checked in NumPy, which needs no compiling.
     def host(array: Array) -> Any:
         return array if inputs.is_traced(array) else np.asarray(array)
 
     def field(name: str) -> np.ndarray:
         return np.asarray(given.get(name, getattr(model, name)))
 
-    batch_rank = len(model.batch_shape)
-    terminal, mask = host(model.terminal), host(model.action_mask)
+    terminal, mask, discount = host(model.terminal), host(model.action_mask), host(model.discount)
     reward = host(model._action_reward) * (-1 if model.minimize else 1)
-    used = mask & ~terminal[..., None]
-    discount = host(model.discount)
+    used, masks = mask & ~terminal[..., None], ("terminal", "action_mask")
+    rewards = ("reward", "minimize", *["transition"] * (model._expected_reward is not None))
 
-    checks = [
-        (
-            used & ~host(model._good_rows),
-            lambda at: _explain_transition(field("transition"), at),
+    yield _Check(
+        ("transition", *masks),
+        used & ~host(model._good_rows),
+        lambda at: _explain_transition(given.get("transition"), at),
+    )
+    yield _Check(
+        rewards + masks,
+        used & ~(reward < np.inf),
+        lambda at: _explain_reward(field("reward"), model.transition, at),
+    )
+    yield _Check(
+        rewards + masks,
+        ~terminal & ~(mask & (reward != -np.inf)).any(-1),
+        lambda at: (
+            f"{subscript('action_mask', at)} and the rewards leave state {at[-1]} with no "
+            "available action. Allow one, or mark the state in terminal."
         ),
-        (
-            used & ~(reward < np.inf),
-            lambda at: _explain_reward(field("reward"), model.transition, at),
-        ),
-        (
-            ~terminal & ~(mask & (reward != -np.inf)).any(-1),
-            lambda at: (
-                f"{subscript('action_mask', at)} and the rewards leave state {at[-1]} with no "
-                "available action. Allow one, or mark the state in terminal."
-            ),
-        ),
-        (
-            ~((discount >= 0) & ((1 - discount) + host(model._discount_rounding) >= 0)),
-            lambda at: f"{subscript('discount', at)} must be between 0 and 1.",
-        ),
-        (
-            ~(host(model.initial) > 0).any(-1),
-            lambda at: explain_row("initial", field("initial"), at[: field("initial").ndim - 1]),
-        ),
-    ]
+    )
     if model.reward.ndim == terminal.ndim:
-        checks.append(
-            (
-                terminal & (reward[..., 0] != 0),
-                lambda at: (
-                    f"{subscript('reward', at)} is {field('reward')[at]:g}, but that state is "
-                    "terminal, and rewards are paid on leaving a state. Set it to zero, or pay it "
-                    "on entry with a reward of shape [S, A, S]."
-                ),
-            )
+        yield _Check(
+            ("reward", "terminal"),
+            terminal & (reward[..., 0] != 0),
+            lambda at: (
+                f"{subscript('reward', at)} is {field('reward')[at]:g}, but that state is "
+                "terminal, and rewards are paid on leaving a state. Set it to zero, or pay it on "
+                "entry with a reward of shape [S, A, S]."
+            ),
         )
+    yield _Check(
+        ("discount",),
+        ~((discount >= 0) & ((1 - discount) + host(model._discount_rounding) >= 0)),
+        lambda at: (
+            f"{subscript('discount', at)} is {np.broadcast_to(field('discount'), discount.shape)[at]}"
+            ", but must be between 0 and 1."
+        ),
+    )
+    yield _Check(
+        ("initial",),
+        ~(host(model.initial) > 0).any(-1),
+        lambda at: explain_row("initial", field("initial"), at[: field("initial").ndim - 1]),
+    )
 
+
+def valid_members(model: Any, given: Mapping[str, Any]) -> Bool[Array, "*batch"]:
+    """Raises for a fault in the concrete fields just `given`, and marks the members with others."""
     valid: Any = np.ones(model.batch_shape, bool)
-    for faults, explain in checks:
-        if not isinstance(faults, np.ndarray | np.generic):
-            valid = valid & ~faults.any(tuple(range(batch_rank, faults.ndim)))
-        elif (index := first(faults)) is not None:
+    for fields, faults, explain in _checks(model, given):
+        concrete = not inputs.is_traced(faults, [getattr(model, name) for name in fields])
+        if concrete and given.keys() & fields and (index := first(faults)) is not None:
             raise ValueError(explain(index))
+        valid = valid & ~faults.any(tuple(range(valid.ndim, faults.ndim)))
     return jnp.asarray(valid)

@@ -92,7 +92,9 @@ def test_successor_representation(rng, size):
 
 @pytest.mark.parametrize("size", [7, 19])
 def test_accelerator_schedule(rng, monkeypatch, size):
-    monkeypatch.setattr(batching, "cpu_plan", batching.accelerator_plan)
+    monkeypatch.setattr(
+        batching, "cpu_plan", lambda *args: batching.accelerator_plan(*args, size > 7)
+    )
     monkeypatch.setattr(stragglers, "_MIN_LANES", 100)
     # Shapes that no other test uses, so that no compiled schedule is reused. The hard members are
     # few enough to be finished apart.

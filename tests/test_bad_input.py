@@ -141,3 +141,27 @@ def test_traced_faults_spoil_their_own_member_alone():
 def test_a_request_too_large_for_memory_is_refused(request_):
     with pytest.raises(MemoryError, match="GB"):
         request_()
+
+
+def test_a_bad_transition_under_plain_grad_gives_nan():
+    slope = jax.grad(lambda rows: jaxmdp.backup(MDP(rows, TRANSITION, 0.9), np.ones(3)).sum())
+    assert jnp.isnan(slope(2 * TRANSITION)).all()
+
+
+def test_an_invalid_member_does_not_stop_replace():
+    mdps = jax.vmap(lambda rows: MDP(rows, REWARD, 0.9))(np.stack([TRANSITION, 2 * TRANSITION]))
+    policy = jaxmdp.uniform_policy(mdps.replace(discount=0.5))
+    assert_array_equal(policy[:, 0, 0], [0.5, np.nan])
+
+
+def test_a_concrete_policy_is_checked_when_the_rewards_are_traced():
+    mdp = MDP(**GOOD)
+    with pytest.raises(ValueError, match="sums to 2"):
+        jax.jit(lambda reward: jaxmdp.evaluate(mdp.replace(reward=reward), np.ones((3, 2))))(REWARD)
+
+
+def test_arguments_of_the_wrong_kind():
+    with pytest.raises(TypeError, match="Expected an MDP"):
+        jaxmdp.solve(TRANSITION)
+    with pytest.raises(ValueError, match="Build a new MDP"):
+        MDP(**GOOD).replace(transition=np.ones((1, 1, 1)), reward=[0])

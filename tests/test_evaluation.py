@@ -93,3 +93,9 @@ def test_a_batched_model_and_vmap_agree(rng):
     mdps = MDP(*models.assorted(rng, 4, 3, np.float32, each=1), 0.9)
     policy = jaxmdp.epsilon_greedy_policy(mdps, mdps.reward, np.linspace(0, 1, 9))
     assert_array_equal(jaxmdp.q_values(mdps, policy), jax.vmap(jaxmdp.q_values)(mdps, policy))
+
+
+def test_an_infinite_value_reaches_only_the_actions_that_lead_to_it():
+    corridor = jaxmdp.problems.gridworld("S..G", discount=0.5)
+    q_values = jaxmdp.backup(corridor, [-np.inf, 2, np.inf, np.nan])
+    assert_array_equal(q_values[1:], [[0, np.inf, 0, -np.inf], [np.inf, -1, np.inf, 0], [0] * 4])

@@ -61,6 +61,11 @@ def test_termination_belongs_to_the_transition():
     assert_allclose(jaxmdp.evaluate(mdp), [2.75, 2, 0], rtol=1e-6)
 
 
+def test_without_a_start_distribution_any_state_may_start():
+    table = {0: {0: [(1.0, 1, 1.0, False)]}, 1: {0: [(1.0, 0, 5.0, True)]}}
+    assert_allclose(jaxmdp.evaluate(from_gymnasium(SimpleNamespace(P=table), 0.9)), [5.5, 5, 0])
+
+
 def test_what_the_table_leaves_out_is_refused(gymnasium):
     scaled = gymnasium.wrappers.TransformReward(make(gymnasium, "FrozenLake"), lambda r: 2 * r)
     refusals = [

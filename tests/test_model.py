@@ -126,3 +126,9 @@ def test_pickle(model):
     copy = pickle.loads(pickle.dumps(mdp))
     assert copy.minimize
     assert jax.tree.all(jax.tree.map(jnp.array_equal, copy, mdp))
+
+
+def test_a_traced_float64_discount_keeps_its_digits_in_a_float32_model(float64):
+    mdp = MDP(np.ones((1, 1, 1), np.float32), np.ones(1, np.float32), 0.5)
+    values = jax.jit(lambda discount: jaxmdp.evaluate(mdp.replace(discount=discount)))(0.9999)
+    assert_allclose(values, 1e4, rtol=1e-6)

@@ -58,9 +58,21 @@ def test_members_do_not_share_an_optimiser(rng):
     [
         ({"steps": -1}, "steps is -1"),
         ({"logits": np.zeros(3)}, "logits has shape"),
-        ({"logits": np.full((3, 2), np.nan)}, r"logits\[0\]"),
+        ({"logits": np.full((3, 2), np.nan)}, r"logits\[0, 0\] is nan"),
     ],
 )
 def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         optimize_policy(jaxmdp.problems.forest(), optax.sgd(1.0), **options)
+
+
+def test_the_learning_rate_has_a_gradient_despite_terminal_states():
+    mdp = jaxmdp.problems.gridworld("SG")
+
+    @jax.jit
+    @jax.value_and_grad
+    def final_return(rate):
+        return optimize_policy(mdp, optax.adam(rate), 3).history[-1]
+
+    (below, _), (_, slope), (above, _) = (final_return(rate) for rate in (0.09, 0.1, 0.11))
+    assert_allclose(slope, (above - below) / 0.02, rtol=1e-2)

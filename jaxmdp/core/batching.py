@@ -48,10 +48,11 @@ def cpu_plan(size: int, rows: Float[Array, "#B S*A S"]) -> Plan:
     return Plan(max(1, min(size, in_cache)), interleave=False)
 
 
-def accelerator_plan(size: int, rows: Float[Array, "#B S*A S"]) -> Plan:
+def accelerator_plan(size: int, rows: Float[Array, "#B S*A S"], sweeps: bool) -> Plan:
     num_states = rows.shape[2]
     num_groups = -(-size * num_states**2 * rows.dtype.itemsize // _ACCELERATOR_GROUP_BYTES)
-    return Plan(-(-size // num_groups), interleave=num_states <= lanes.SHORT_AXIS)
+    # On an H100, interleaving halves a direct solve of 8 states, but slows sweeps by a fifth.
+    return Plan(-(-size // num_groups), num_states <= lanes.SHORT_AXIS and not sweeps)
 
 
 def _batch_size(args: Any) -> int:
@@ -114,9 +115,10 @@ def _run_nested(run: Callable[..., Any], args: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, axis), results)
 
 
-def scheduled(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def scheduled(kernel: Callable[..., Any], sweeps: bool = False) -> Callable[..., Any]:
     """Turns `kernel(transitions, *args, num_lanes)` into a function of one model's arrays.
 
+    `sweeps` says that the kernel's time goes mostly on repeated passes over the transitions.
     The result has no derivative of its own: call it under `stop_gradient` or a derivative rule.
     """
     run_group = jax.jit(functools.partial(_run_group, kernel), static_argnums=0, inline=True)
@@ -124,7 +126,7 @@ def scheduled(kernel: Callable[..., Any]) -> Callable[..., Any]:
     @custom_vmap
     def run(*args: Any) -> Any:
         size = _batch_size(args)
-        cpu, accelerator = cpu_plan(size, args[0]), accelerator_plan(size, args[0])
+        cpu, accelerator = cpu_plan(size, args[0]), accelerator_plan(size, args[0], sweeps)
         if cpu == accelerator:
             return _run_plan(run_group, cpu, *args)
         return lax.platform_dependent(

@@ -89,14 +89,12 @@ def _direct_change(
     """How the Q-values and the equation's right side move while the values stand still."""
     available = ~jnp.isneginf(advantages)
 
-    def mean(policy: Array, table: Array) -> Array:
-        if policy.ndim == 1:
-            policy = jax.nn.one_hot(policy, table.shape[1], dtype=table.dtype)
-        return lanes.total(policy * jnp.where(available, table, 0), 1)
+    def mean(equation: Equation, table: Array) -> Array:
+        return lanes.total(equation.system.weights() * jnp.where(available, table, 0), 1)
 
     def backup(moved: Equation) -> tuple[Array, Array]:
         q_values = moved.process.rewards.minus(0) + _lookahead(moved.process, deviation)
-        values = mean(equation.policy, q_values) + mean(moved.policy, advantages)
+        values = mean(equation, q_values) + mean(moved, advantages)
         return q_values, values if moved.bonus is None else values + moved.bonus
 
     return jvp_of_perturbed(backup, (equation,), (tangent,))

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxmdp.core import lanes
 from jaxmdp.core.batching import scheduled
 from jaxmdp.core.chain_solver import solve_chain
 from jaxmdp.core.process import Discounting
 from jaxmdp.core.products import matmul
 from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
-from jaxmdp.core.transitions import Transitions, mixture
+from jaxmdp.core.transitions import Transitions, arrivals, expectation, mixture
 
 
 class System(NamedTuple):
@@ -25,6 +26,18 @@ class System(NamedTuple):
     def flow(self) -> Float[Array, "S S"]:
         return self.discounting.state_discount[:, None] * mixture(self.transition, self.policy)
 
+    def weights(self) -> Float[Array, "S A"]:
+        if self.policy.ndim == 2:
+            return self.policy
+        return jax.nn.one_hot(self.policy, self.transition.shape[1], dtype=self.transition.dtype)
+
+    def step(self, vector: Float[Array, "S"], transpose: bool = False) -> Float[Array, "S"]:
+        """`flow() @ vector`, without a matrix for each member that shares the transitions."""
+        weights = self.discounting.state_discount[:, None] * self.weights()
+        if transpose:
+            return arrivals(self.transition, weights * vector[:, None])
+        return lanes.weighted_total(expectation(self.transition, vector), weights, 1)
+
     def live(self, vector: Float[Array, "S"]) -> Float[Array, "S"]:
         return jnp.where(self.discounting.terminal, 0, vector)
 
@@ -32,7 +45,7 @@ class System(NamedTuple):
         held = lax.stop_gradient(self)
 
         def multiply(x: Array) -> Array:
-            return x - matmul(self.flow().T if transpose else self.flow(), x)
+            return x - self.step(x, transpose)
 
         def forward(_: object, b: Array) -> Array:
             return _solve(*held, held.live(b), None)
@@ -75,7 +88,7 @@ def _known_visits_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tu
     visits = keeping_rule(_known_visits)(*primals)
 
     def inflow(system: System, source: Array) -> Array:
-        return source + matmul(system.flow().T, visits)
+        return source + system.step(visits, transpose=True)
 
     return visits, system.solve(jvp_of_perturbed(inflow, (system, source), tangents[:2]), True)
 

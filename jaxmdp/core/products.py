@@ -23,7 +23,5 @@ def dot(left: Array, right: Array, axes: tuple[int, int], batch: tuple[int, ...]
 
 
 def matmul(left: Array, right: Array) -> Array:
-    """`left @ right`, for matrices with the same leading axes or a vector on the right."""
-    if right.ndim == 1:
-        return dot(left, right, (left.ndim - 1, 0))
+    """`left @ right`, for matrices with the same leading axes."""
     return dot(left, right, (left.ndim - 1, right.ndim - 2), tuple(range(left.ndim - 2)))

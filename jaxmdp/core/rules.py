@@ -29,6 +29,8 @@ def jvp_of_perturbed(function: Callable[..., Any], primals: Any, tangents: Any) 
     }
 
     def of_perturbed(moved: dict[int, Array]) -> Any:
-        return function(*jax.tree.unflatten(structure, [moved.get(*item) for item in enumerate(leaves)]))
+        return function(
+            *jax.tree.unflatten(structure, [moved.get(*item) for item in enumerate(leaves)])
+        )
 
     return jax.jvp(of_perturbed, ({index: leaves[index] for index in perturbed},), (perturbed,))[1]

@@ -44,8 +44,7 @@ class Stacked:
         """Contracts one axis of each lane's matrix with that lane's vector."""
         if not self.shared:
             vectors = lanes.widen(vector, len(self.rows)).T
-            # Left to itself, XLA would transpose the matrices on a GPU instead of the result.
-            return lanes.stored(dot(self.rows, vectors, (axis + 1, 1), (0,))).T
+            return dot(self.rows, vectors, (axis + 1, 1), (0,)).T
         if vector.shape[1] == 1:
             return dot(self.rows[0], vector[:, 0], (axis, 0))[:, None]
         return dot(self.rows[0], vector, (axis, 0))
@@ -59,7 +58,11 @@ class Stacked:
 
     def expect(self, values: Float[Array, "S L"]) -> Float[Array, "S A L"]:
         """The mean of `values` at the next state."""
-        return self._times(values, 1).reshape(*self._shape, -1)
+        if self.shared:
+            return self._times(values, 1).reshape(*self._shape, -1)
+        # Given the rows instead, XLA would transpose them all on a GPU and not just the result.
+        vectors = lanes.widen(values, len(self.rows)).T
+        return jnp.moveaxis(dot(self._tables, vectors, (3, 1), (0,)), 0, -1)
 
     def drift(self, values: Float[Array, "S L"]) -> tuple[Array, Array]:
         """The mean change of `values` over one step, and the mean size of that change.
@@ -177,6 +180,29 @@ def as_rows(transition: Float[Array, "S A S"]) -> Float[Array, "S*A S"]:
 def expectation(transition: Float[Array, "S A S"], values: Float[Array, "S"]) -> Array:
     """The mean of `values` at the next state, `[S, A]`."""
     return Stacked(as_rows(transition)[None]).expect(values[:, None])[..., 0]
+
+
+def extended_expectation(transition: Float[Array, "S A S"], values: Float[Array, "S"]) -> Array:
+    """`expectation` of values that may be infinite or NaN, which count only where possible."""
+    finite = jnp.isfinite(values)
+
+    def infinite_part(_: Array, part: Array) -> Array:
+        for sign in (1, -1):
+            counted = (~finite & ~(sign * lax.stop_gradient(values) < 0)).astype(values.dtype)
+            part += jnp.where(
+                expectation(lax.stop_gradient(transition), counted) > 0, sign * jnp.inf, 0
+            )
+        return part
+
+    mean = expectation(transition, jnp.where(finite, values, 0))
+    # Unlike a branch, a loop of no steps costs nothing under `vmap` too.
+    needed = (~finite).any().astype(jnp.int32)
+    return mean + lax.fori_loop(0, needed, infinite_part, jnp.zeros(mean.shape, mean.dtype))
+
+
+def arrivals(transition: Float[Array, "S A S"], mass: Float[Array, "S A"]) -> Float[Array, "S"]:
+    """Where `mass` on states and actions moves in one step."""
+    return Stacked(as_rows(transition)[None]).push(mass.reshape(-1, 1))[:, 0]
 
 
 def mixture(transition: Float[Array, "S A S"], policy: Array) -> Float[Array, "S S"]:

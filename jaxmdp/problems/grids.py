@@ -48,11 +48,16 @@ def gridworld(
      [-1.75  -1.5   -1.   ]]
     """
     exits = {"G": 0.0} if exits is None else exits
+    if not isinstance(exits, Mapping):
+        raise TypeError(
+            f"exits is {exits!r}, but must map characters to rewards, as in {{'G': 1}}."
+        )
+    inputs.scalar("step_reward", step_reward)
     for symbol in exits:
         if len(symbol) != 1 or symbol.isspace() or symbol in (_FLOOR, _WALL, _START):
             raise ValueError(f"exits has {symbol!r}. Use one character other than '.', '#' or 'S'.")
     cells = _read_map(layout, {_FLOOR, _WALL, _START, *exits})
-    inputs.require_between("slip", slip, 0, 1)
+    inputs.scalar("slip", slip, 0, 1)
     require_room("transition", (cells.size, len(_MOVES), cells.size), jnp.result_type(float))
     start = cells == (_START if _START in cells else _FLOOR)
     if not start.any():
@@ -62,7 +67,7 @@ def gridworld(
     reward = jnp.full(transition.shape[:2], step_reward, transition.dtype)
     if inputs.is_traced(exits) or any(exits.values()):
         bonus = sum(
-            np.where(cells == symbol, 1.0, 0.0).ravel() * value for symbol, value in exits.items()
+            jnp.where(cells.ravel() == symbol, 1.0 * value, 0) for symbol, value in exits.items()
         )
         reward = reward[..., None] + jnp.asarray(bonus)[None, None]
     terminal = np.isin(cells, [_WALL, *exits]).ravel()
@@ -104,8 +109,8 @@ def maze(
     of keys gives a batch.
     """
     height, width = inputs.count("height", height), inputs.count("width", width)
-    inputs.require_between("wall_probability", wall_probability, 0, 1)
-    inputs.require_between("slip", slip, 0, 1)
+    inputs.scalar("wall_probability", wall_probability, 0, 1)
+    inputs.scalar("slip", slip, 0, 1)
     size = height * width
     keys = as_keys(key, (size, len(_MOVES), size))
     transition, terminal = _random_mazes(keys, (height, width), wall_probability, slip)
@@ -120,7 +125,8 @@ def _random_mazes(
     def one(key: PRNGKeyArray) -> tuple[Array, Array]:
         walls = jax.random.bernoulli(key, wall_probability, shape)
         walls = walls.at[0, 0].set(False).at[-1, -1].set(False)
-        return _moves(walls, slip), walls.at[-1, -1].set(True).ravel()
+        possible = inputs.nan_unless((wall_probability >= 0) & (wall_probability <= 1))
+        return _moves(walls, slip * possible), walls.at[-1, -1].set(True).ravel()
 
     return over_batch(one, keys.ndim)(keys)
 

@@ -55,8 +55,7 @@ def dirichlet(
     A small `concentration` makes rows nearly deterministic, and a large one nearly uniform.
     """
     shape = _shape(num_states, num_actions)
-    inputs.require_shape("concentration", inputs.numbers("concentration", concentration), ())
-    inputs.require_between("concentration", concentration, 1e-30)
+    inputs.scalar("concentration", concentration, 1e-30)
     keys = as_keys(key, shape)
     if not inputs.is_traced(concentration) and concentration == 1:
         concentration = None
@@ -89,7 +88,8 @@ def _flat_dirichlet(key: PRNGKeyArray, shape: inputs.Shape) -> Array:
 def _dirichlet_rows(key: PRNGKeyArray, shape: inputs.Shape, _: None, concentration: Any) -> Array:
     if concentration is None:
         return _flat_dirichlet(key, shape)
-    return jax.nn.softmax(jax.random.loggamma(key, concentration, shape))
+    rows = jax.nn.softmax(jax.random.loggamma(key, concentration, shape))
+    return rows * inputs.nan_unless(concentration > 0)
 
 
 def _sparse_rows(key: PRNGKeyArray, shape: inputs.Shape, branching: int, _: None) -> Array:

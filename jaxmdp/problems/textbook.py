@@ -26,7 +26,9 @@ def forest(
     and 1 in between.
     """
     size = inputs.count("num_states", num_states, minimum=2)
-    inputs.require_between("fire_probability", fire_probability, 0, 1)
+    inputs.scalar("fire_probability", fire_probability, 0, 1)
+    inputs.scalar("wait_reward", wait_reward)
+    inputs.scalar("cut_reward", cut_reward)
     require_room("transition", (size, 2, size), jnp.result_type(float))
     age = np.arange(size)
     reset = jax.nn.one_hot(0 * age, size)

@@ -52,25 +52,17 @@ def solve(
         raise ValueError(f"method is {method!r}, but must be one of {typing.get_args(Method)}.")
     require_discounted(mdp)
     if rtol is not None:
-        rtol = _option("rtol", rtol, 0).astype(mdp.dtype)
+        rtol = inputs.scalar("rtol", rtol, 0).astype(mdp.dtype)
     if max_iterations is not None:
-        max_iterations = _option("max_iterations", max_iterations, 1).astype(np.float32)
+        max_iterations = inputs.scalar("max_iterations", max_iterations, 1).astype(np.float32)
     if warm_start is not None:
         warm_start = _starting_values(mdp, warm_start)
     return _solve_batch(mdp, method, rtol, max_iterations, warm_start)
 
 
-def _option(name: str, value: Any, minimum: float) -> Any:
-    value = inputs.numbers(name, value)
-    inputs.require_shape(name, value, ())
-    inputs.require_between(name, value, minimum)
-    return value
-
-
 def _starting_values(mdp: MDP, warm_start: Any) -> Array:
     values = warm_start.values if isinstance(warm_start, Solution) else warm_start
-    values = inputs.numbers("warm_start", values)
-    inputs.require_between("warm_start", values, -np.inf)
+    values = inputs.bounded("warm_start", values)
     values = inputs.with_batch("warm_start", values, mdp.batch_shape, (mdp.num_states,))
     return inputs.on_device("warm_start", values, mdp.dtype)
 
@@ -160,6 +152,6 @@ def _solve_lanes(
 
 
 _KERNELS = {
-    method: scheduled(functools.partial(_solve_lanes, method=method))
+    method: scheduled(functools.partial(_solve_lanes, method=method), sweeps=True)
     for method in typing.get_args(Method)
 }

@@ -35,6 +35,7 @@ class Row(NamedTuple):
     peers: list[Contender]
     expected: list[np.ndarray]
     floor: Contender | None = None
+    memory: Callable[[], float] | None = None
 
 
 class Workload(NamedTuple):
@@ -87,6 +88,18 @@ class Workload(NamedTuple):
         )
         read = jax.jit(lambda rows: rows @ jnp.ones(rows.shape[1]))
         return Contender("one read", lambda: read(rows))
+
+
+def _memory(function: Any, *args: Any) -> Callable[[], float]:
+    """Measures peak memory as a multiple of the inputs and outputs, from XLA's allocation plan."""
+
+    def measure() -> float:
+        plan = function.lower(*args).compile().memory_analysis()
+        return 1 + plan.temp_size_in_bytes / (
+            plan.argument_size_in_bytes + plan.output_size_in_bytes
+        )
+
+    return measure
 
 
 def _keys(count: int) -> jax.Array:
@@ -154,7 +167,14 @@ def solve(work: Workload, settings: Settings) -> Row:
     ]
     others = [Contender("plain JAX", lambda: by_hand(work.varied, None, arrays))]
     others += peers.solvers(sample, work.size / len(sample))
-    return Row(f"solve: {work.title}", ours, others, expected, work.one_read)
+    return Row(
+        f"solve: {work.title}",
+        ours,
+        others,
+        expected,
+        work.one_read,
+        _memory(mapped, work.varied, None, mdp),
+    )
 
 
 def gradient(work: Workload, settings: Settings) -> Row:
@@ -185,6 +205,38 @@ def gradient(work: Workload, settings: Settings) -> Row:
         [Contender("plain JAX", lambda: by_hand(None, logits, arrays), lambda out: out[1])],
         expected,
         work.one_read,
+        _memory(ours, None, logits, mdp),
+    )
+
+
+def sensitivity(work: Workload, settings: Settings) -> Row:
+    """Differentiating optimal values, beside only solving: the ratio is below 1."""
+    mdp, members = work.mdp, work.sample(settings)
+
+    def start_value(fields: Any, _: None, mdp: MDP) -> jax.Array:
+        return (mdp.initial * jaxmdp.solve(mdp.replace(**fields)).values).sum()
+
+    fields = {"discount": mdp.discount, "reward": mdp.reward}
+    both, alone = work.each(jax.value_and_grad(start_value)), work.each(start_value)
+    return Row(
+        f"sensitivity: {work.title}",
+        [Contender("value_and_grad", lambda: both(fields, None, mdp), lambda out: out[0])],
+        [Contender("solve alone", lambda: alone(fields, None, mdp))],
+        [
+            m["initial"] @ reference.optimum(m["transition"], m["reward"], m["discount"])
+            for m in members
+        ],
+    )
+
+
+def build(work: Workload, settings: Settings) -> Row:
+    """Checking and storing NumPy arrays, beside only copying them: the ratio is below 1."""
+    arrays = np.array(work.mdp.transition), np.array(work.mdp.reward)
+    return Row(
+        f"build: {work.title}",
+        [Contender("MDP", lambda: MDP(*arrays, settings.discount), lambda _: [])],
+        [Contender("a copy", lambda: [jnp.array(array) for array in arrays], lambda _: [])],
+        [],
     )
 
 
@@ -268,6 +320,8 @@ ROWS: dict[str, Callable[[Settings], Row]] = {
     **{f"shared/{name}": _on(solve, one_model, name) for name in ("discount", "reward")},
     **{f"gradient/{name}": _on(gradient, *work) for name, work in _MAIN.items()},
     "gradient/policies": _on(gradient, many_policies),
+    **{f"sensitivity/{name}": _on(sensitivity, *work) for name, work in _MAIN.items()},
+    "build": _on(build, *_MAIN["32"]),
     "returns/square": lambda settings: returns(settings, 4096, 1000),
     "returns/short": lambda settings: returns(settings, 65_536, 32),
     "returns/long": lambda settings: returns(settings, 1, 1_000_000),

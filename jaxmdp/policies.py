@@ -129,7 +129,7 @@ def require_valid(mdp: MDP, policy: Array) -> None:
             )
             raise ValueError(
                 f"{subscript('policy', state)} is {given[state]}, an action that is {problem}. "
-                f"Actions run from 0 to {mdp.num_actions - 1}, and mdp.available shows those allowed."
+                f"Actions run from 0 to {mdp.num_actions - 1}; mdp.available shows those allowed."
             )
         if not normalize(given[state])[1]:
             raise ValueError(explain_row("policy", given, state))

@@ -112,8 +112,8 @@ def _checks(model: Any, given: Mapping[str, Any]) -> Iterator[_Check]:
         ("discount",),
         ~((discount >= 0) & ((1 - discount) + host(model._discount_rounding) >= 0)),
         lambda at: (
-            f"{subscript('discount', at)} is {np.broadcast_to(field('discount'), discount.shape)[at]}"
-            ", but must be between 0 and 1."
+            f"{subscript('discount', at[: field('discount').ndim])} is "
+            f"{field('discount')[at[: field('discount').ndim]]}, but must be between 0 and 1."
         ),
     )
     yield _Check(

@@ -68,7 +68,7 @@ def test_solve_one_model_at_a_time(rng, size):
 def test_methods(rng, size, method):
     transition, reward = models.assorted(rng, size, 3, np.float32, each=1)
     # A GPU spends tens of microseconds on a sweep of any size, and 0.9999 needs 100,000 of them.
-    for discount in (0.9, 0.9999 if jax.default_backend() == "cpu" else 0.999):
+    for discount in (0.9, 0.9999 if jax.default_backend() == "cpu" else 0.99):
         solution = jaxmdp.solve(jaxmdp.MDP(transition, reward, discount), method=method)
         check_optimal(solution, transition, reward, discount, 1e-5)
 

@@ -97,6 +97,38 @@ def test_ties_between_closed_classes_are_found(rng, discount):
         assert solution.optimal_actions[:2].tolist() == [[True, True], [True, False]]
 
 
+def test_a_warm_start_keeps_ties():
+    room, transition = np.array([[2, 6], [3, 5]]) / 8, np.zeros((5, 2, 5))
+    transition[1:3, :, 1:3], transition[3:, :, 3:] = room[:, None], room[::-1, ::-1][:, None]
+    transition[0, 0, 1] = transition[0, 1, 4] = 1
+    mdp = MDP(transition, [0, 0, 3, 3, 0], 0.99)
+    assert solve(mdp, warm_start=solve(mdp)).optimal_actions[0].all()
+
+
+def test_closed_classes_do_not_make_a_worse_action_a_tie():
+    stay = np.repeat(np.eye(20)[:, None], 3, axis=1)
+    solution = solve(MDP(stay, np.linspace(0, 1, 20)[:, None] - [0, 0.001, 0], 0.9999))
+    assert_array_equal(solution.optimal_actions, [[True, False, True]] * 20)
+
+
+def test_rounding_does_not_keep_two_policies_swapping():
+    states, cells = np.arange(60), np.eye(60)
+    transition = np.stack([cells[np.maximum(states - 1, 0)], cells[np.minimum(states + 1, 59)]], 1)
+    reward = np.random.default_rng(355).random((60, 2))
+    assert solve(
+        MDP(transition, reward, 0.9999, terminal=states == 59), max_iterations=600
+    ).converged
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="200,000 tiny sweeps")
+def test_value_iteration_converges_on_a_periodic_model():
+    transition = np.stack([np.roll(np.eye(8), step, axis=1) for step in (1, 3, 5)], axis=1)
+    mdp = MDP(transition, [-1] * 6 + [1000, 0], 0.9999, terminal=np.arange(8) == 7)
+    solution = solve(mdp, method="value_iteration")
+    assert solution.converged
+    assert_allclose(solution.values[6], (1000 - 0.9999) / (1 - 0.9999**2), rtol=1e-5)
+
+
 def test_terminal_states_are_worth_exactly_zero(model):
     transition, reward = model
     terminal = np.arange(20) < 2

@@ -31,7 +31,7 @@ class Bank(NamedTuple):
     deviation: Float[Array, "S L"]
     reward: Float[Array, "S A L"]
     rounding: Float[Array, "S A L"]  # bounds the error in `reward`
-    error: Float[Array, "L"]  # of the estimate banked last; infinite before the first
+    refined: Bool[Array, "L"]  # whether any estimate has been banked
 
     def total(self, estimate: "Estimate") -> tuple[Array, Array]:
         """The best guess of the whole problem's gain and deviation: mid-way between the bounds."""
@@ -117,7 +117,7 @@ class Bellman(NamedTuple):
         per_step = bank.gain + gain + self.discounting.leak * (bank.deviation + deviation)
         value_scale = lanes.peak(per_step) - (high - low)
         # Once values are banked, half the allowance goes to the rounding of the new rewards.
-        rtol = jnp.where(jnp.isfinite(bank.error), self.rtol / 2, self.rtol - 2 * eps)
+        rtol = jnp.where(bank.refined, self.rtol / 2, self.rtol - 2 * eps)
         promise = rtol * jnp.maximum(value_scale, 0)
         # A large constant or penalty in the rewards loosens the promise, but must change no action.
         tolerance = jnp.minimum(promise, 2 * rtol * self.reward_scale)
@@ -136,7 +136,7 @@ class Bellman(NamedTuple):
             deviation=bank.deviation + estimate.deviation,
             reward=(reward - leaked) + discount * drift,
             rounding=bank.rounding + factor * terms,
-            error=estimate.error,
+            refined=jnp.ones_like(bank.refined),
         )
 
 
@@ -159,7 +159,7 @@ def open_bank(rewards: Rewards, num_lanes: int) -> Bank:
     reward = rewards.minus(gain)
     eps = jnp.finfo(reward.dtype).eps
     rounding = eps * (_finite_size(reward) + rounding_factor(len(best)) * rewards.spread)
-    bank = Bank(gain, jnp.zeros_like(best), reward, rounding, jnp.full_like(gain, jnp.inf))
+    bank = Bank(gain, jnp.zeros_like(best), reward, rounding, jnp.zeros(1, bool))
     return lanes.widen(bank, num_lanes)
 
 

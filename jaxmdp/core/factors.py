@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxmdp.core import lanes
 from jaxmdp.core.products import matmul
@@ -21,7 +21,6 @@ class Inverse(NamedTuple):
     """The explicit inverse, each entry accurate to rounding whatever the discount."""
 
     matrix: Float[Array, "S S L"]
-    pivots: Float[Array, "S L"]
 
     def solve(self, vector: Float[Array, "S L"], transpose: bool = False) -> Float[Array, "S L"]:
         vector = lanes.stored(vector)
@@ -34,7 +33,6 @@ class LU(NamedTuple):
     """LU factors. Solutions are off by about `eps / leak`, so callers refine them."""
 
     packed: Float[Array, "L S S"]
-    pivots: Float[Array, "S L"]
 
     def solve(self, vector: Float[Array, "S L"], transpose: bool = False) -> Float[Array, "S L"]:
         shared = self.packed.shape[0] == 1
@@ -54,18 +52,6 @@ class LU(NamedTuple):
 Factors = Inverse | LU
 
 
-def mixing_time(factors: Factors, episodic: Bool[Array, "L"]) -> Float[Array, "L"]:
-    """A rough mixing time. Each closed or nearly closed class leaves one small pivot.
-
-    The first such class only sets the values' common level, unless episodes end and so set it.
-    """
-    times = 1 / jnp.abs(factors.pivots)
-    longest = lanes.largest(times, 0)
-    is_longest = times == longest
-    second = lanes.largest(jnp.where(is_longest, 0, times), 0)
-    return len(times) ** 0.5 * jnp.where((is_longest.sum(0) > 1) | episodic, longest, second)
-
-
 def decompose(flow: Float[Array, "L S S"], leak: Float[Array, "L S"]) -> LU:
     diagonal = jnp.eye(flow.shape[-1], dtype=bool)
     flow = jnp.where(diagonal, 0, flow)
@@ -74,7 +60,7 @@ def decompose(flow: Float[Array, "L S S"], leak: Float[Array, "L S"]) -> LU:
     # The transpose is what LAPACK reads without a copy. Its diagonal dominates each column, so
     # no rows are swapped and there is no permutation to apply.
     packed, _, _ = lax.linalg.lu(matrix.mT)
-    return LU(packed, jnp.diagonal(packed, axis1=1, axis2=2).T)
+    return LU(packed)
 
 
 def eliminate(flow: Float[Array, "S S L"], leak: Float[Array, "S L"]) -> Inverse:
@@ -95,15 +81,13 @@ def eliminate(flow: Float[Array, "S S L"], leak: Float[Array, "S L"]) -> Inverse
 
     # The pivot's row and column ride in the carry so that the table can be updated in place.
     def step(k: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        table, reciprocals, row, column = carry
+        table, row, column = carry
         table = jnp.where(rows == k, row, jnp.where(columns == k, 0, table) + column * row)
-        reciprocals = jnp.where(columns == k, row, reciprocals)
-        return table, reciprocals, *cross(table, k + 1)
+        return table, *cross(table, k + 1)
 
     table = jnp.concatenate([flow, leak[:, None]], axis=1)
-    start = (table, jnp.ones_like(table[0]), *cross(table, 0))
-    table, reciprocals, *_ = lax.fori_loop(0, size, step, start)
-    return Inverse(table[:, :size], 1 / reciprocals[:size])
+    table, *_ = lax.fori_loop(0, size, step, (table, *cross(table, 0)))
+    return Inverse(table[:, :size])
 
 
 def invert(flow: Float[Array, "L S S"], leak: Float[Array, "L S"]) -> Float[Array, "L S S"]:

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmdp.core import lanes, series, stragglers
+from jaxmdp.core import lanes, series, stragglers, ties
 from jaxmdp.core.estimate import Bank, Bellman, Estimate, open_bank, reward_scale
-from jaxmdp.core.factors import Factors, mixing_time
+from jaxmdp.core.factors import Factors
 from jaxmdp.core.process import Discounting, Rewards
 from jaxmdp.core.stragglers import more_than
 from jaxmdp.core.transitions import Interleaved, Transitions
@@ -33,14 +33,10 @@ class Progress(NamedTuple):
     estimate: Estimate
     active: Bool[Array, "L"]
     iterations: Int[Array, "L"]
+    floor: Float[Array, "L"]  # the rounding that ended the last round; infinite in the first
     record: Float[Array, "L"]  # the span when it last halved
-    idle: Float[Array, "L"]  # steps since then
-    horizon: Float[Array, "L"]  # over about how many steps residuals add up between states
-
-    def after_sweeps(self, count: Array) -> "Progress":
-        # Shrinking a residual to rounding takes over ten mixing times, so a quarter errs high.
-        steps = count.astype(self.horizon.dtype) / 4
-        return self._replace(horizon=self.horizon + jnp.where(self.active, steps, 0))
+    idle: Int[Array, "L"]  # steps since then
+    probe: Float[Array, "S L"]  # from the last exact step, for `ties`; zero before any
 
 
 class Iteration(NamedTuple):
@@ -80,7 +76,7 @@ class Iteration(NamedTuple):
                 spare=spare,
             )
             deviation = estimate.deviation + correction.total + correction.next_term
-            state = self._advance(state.after_sweeps(correction.num_terms), deviation)
+            state = self._advance(state, deviation)
             return state, correction.slow | ((budget is not None) & (state.idle > 2))
 
         return self._until_done_or_slow(step, state, spare)
@@ -93,9 +89,9 @@ class Iteration(NamedTuple):
         def evaluate_exactly(state: Progress) -> Progress:
             actions = state.estimate.actions
             factors = self.bellman.transitions.under(actions).factor(self.bellman.discounting)
-            horizon = mixing_time(factors, self.bellman.discounting.terminal.any(0))
-            horizon = jnp.maximum(state.horizon, jnp.where(state.active, horizon, 0))
-            return self.correct(state._replace(horizon=horizon), actions, factors, spare)
+            probe = ties.probe(factors, self.bellman.discounting, len(state.active))
+            state = state._replace(probe=jnp.where(state.active, probe, state.probe))
+            return self.correct(state, actions, factors, spare)
 
         def step(state: Progress) -> Progress:
             if lookahead is not None:
@@ -113,7 +109,14 @@ class Iteration(NamedTuple):
             estimate = state.estimate
             residual = lanes.under(actions, estimate.q_values) - estimate.deviation - estimate.gain
             state = self._advance(state, estimate.deviation + factors.solve(residual))
-            state = self._bank_if_stalled(state, spare)
+            # An exact step magnifies rounding by up to `1 / leak`, which can keep two policies
+            # swapping far above the floor. Banking ends that, and is tried ever more rarely.
+            noisy = (
+                state.estimate.span * self.bellman.discounting.leak <= 2 * state.estimate.rounding
+            )
+            pairs = state.idle // 2  # a lookahead and an exact step
+            overdue = (pairs >= 2) & (pairs & (pairs - 1) == 0)
+            state = self._bank_if_stalled(state, spare, early=noisy & overdue)
             q_values = state.estimate.q_values
             regret = lanes.largest(lanes.best(q_values) - lanes.under(actions, q_values), 0)
             outdated = state.active & (regret > state.estimate.goal / 2)
@@ -145,7 +148,7 @@ class Iteration(NamedTuple):
 
         first = lanes.best(state.estimate.q_values) - gain
         deviation = lax.fori_loop(1, backups, backup, first)
-        return self._advance(state.after_sweeps(backups), deviation, backups)
+        return self._advance(state, deviation, backups)
 
     def _advance(self, state: Progress, deviation: Array, backups: Array | int = 1) -> Progress:
         """Moves the active lanes to `deviation`."""
@@ -161,26 +164,33 @@ class Iteration(NamedTuple):
             idle=jnp.where(halved, 0, state.idle + 1),
         )
 
-    def _bank_if_stalled(self, state: Progress, spare: int) -> Progress:
-        """Starts a round of refinement in lanes that rounding has stopped, if rounds still help."""
-        stalled = state.active & (state.estimate.at_floor | (state.idle > self.patience))
+    def _bank_if_stalled(
+        self, state: Progress, spare: int, early: Array | bool = False
+    ) -> Progress:
+        """Starts a round of refinement in lanes that rounding has stopped, if rounds still help.
+
+        Lanes banked `early` carry on with the round that they are in.
+        """
+        overdue = state.idle.astype(self.patience.dtype) > self.patience
+        stalled = state.active & (state.estimate.at_floor | overdue)
+        hopeless = stalled & ~(state.estimate.rounding < state.floor / 2)
+        banking = (stalled | (state.active & early)) & ~hopeless
 
         def deposit(state: Progress) -> Progress:
-            helps = state.estimate.error < state.bank.error / 2
             bank = self.bellman.deposit(state.bank, state.estimate)
             estimate = self.bellman.assess(bank)
             fresh = state._replace(
                 bank=bank,
                 estimate=estimate,
                 active=self.unfinished(estimate, state.iterations),
-                record=estimate.span,
-                idle=jnp.zeros_like(state.idle),
+                floor=jnp.where(stalled, state.estimate.rounding, state.floor),
+                record=jnp.where(stalled, estimate.span, state.record),
+                idle=jnp.where(stalled, 0, state.idle),
             )
-            return lanes.select(
-                stalled & helps, fresh, state._replace(active=state.active & ~stalled)
-            )
+            return lanes.select(banking, fresh, state)
 
-        return lanes.when(stalled & more_than(spare, state.active), deposit, state)
+        state = state._replace(active=state.active & ~hopeless)
+        return lanes.when(banking & more_than(spare, state.active), deposit, state)
 
 
 def begin(
@@ -206,10 +216,16 @@ def begin(
         warm_start = jnp.where(discounting.terminal, 0, warm_start - bank.gain / leak)
         warm_start = jnp.clip(warm_start, low / leak, high / leak)
     estimate = lanes.widen(bellman.assess(bank, warm_start), num_lanes)
-    ones, iterations = jnp.ones(num_lanes, leak.dtype), jnp.ones(num_lanes, jnp.int32)
-    active = iteration.unfinished(estimate, iterations)
+    iterations = jnp.ones(num_lanes, jnp.int32)
     return iteration, Progress(
-        bank, estimate, active, iterations, estimate.span, 0 * ones, 2 * ones
+        bank=bank,
+        estimate=estimate,
+        active=iteration.unfinished(estimate, iterations),
+        iterations=iterations,
+        floor=jnp.full_like(estimate.span, jnp.inf),
+        record=estimate.span,
+        idle=jnp.zeros_like(iterations),
+        probe=jnp.zeros_like(estimate.deviation),
     )
 
 

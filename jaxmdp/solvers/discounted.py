@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp import inputs
-from jaxmdp.core import iteration, lanes
+from jaxmdp.core import iteration, lanes, ties
 from jaxmdp.core.batching import over_batch, scheduled
 from jaxmdp.core.implicit import Equation, FixedPoint
 from jaxmdp.core.iteration import NO_LIMIT, Method
@@ -112,6 +112,7 @@ def _solve_lanes(
     """The gain, and a solution whose values are deviations from `gain / leak`."""
     start = iteration.begin(transitions, rewards, discounting, num_lanes, rtol, limit, warm_start)
     progress = iteration.run(*start, method)
+    bellman = start[0].bellman
     bank, estimate, leak = progress.bank, progress.estimate, discounting.leak
     gain, deviation = bank.total(estimate)
     advantages = lanes.stored(estimate.q_values - lanes.best(estimate.q_values)[:, None])
@@ -128,13 +129,17 @@ def _solve_lanes(
     error_bound = per_step / leak + 4 * eps * size
     error_bound = jnp.where(jnp.isnan(error_bound), jnp.inf, error_bound)
 
-    # Rounding beyond the tolerance comes from prohibitive penalties, which other states avoid.
-    noise = estimate.error + jnp.minimum(reach(bank.rounding), estimate.tolerance)
-    tie = jnp.minimum(progress.horizon, 1 / leak) * noise + bank.rounding
+    # Rounding beyond the rewards' scale comes from prohibitive penalties, which other states avoid.
+    noise = estimate.error + jnp.minimum(reach(bank.rounding), rtol * bellman.reward_scale)
+    noise = jnp.where(estimate.accurate, noise, 0)
+    # Only a cold start shows how quickly a model mixes, and only exact steps leave a probe.
+    has_probe = warm_start is None and method in ("auto", "policy_iteration")
+    gaps = -advantages - bank.rounding - lanes.under(estimate.actions, bank.rounding)[:, None]
+    optimal = ties.tied(bellman, estimate, gaps, noise, progress.probe if has_probe else None)
 
     # Banking rounds each reward relative to the change in value over a step. Those changes are
     # a martingale's, so over `1 / leak` steps they add up to `1 / sqrt(leak)` values at most.
-    attainable = eps * jnp.where(jnp.isfinite(bank.error), 4 + 0.5 / jnp.sqrt(leak), 4)
+    attainable = eps * jnp.where(bank.refined, 4 + 0.5 / jnp.sqrt(leak), 4)
     scale = lanes.peak(gain / leak + deviation)
     converged = (rtol >= attainable) | (2 * error_bound <= rtol * scale)
     converged &= estimate.accurate & jnp.isfinite(size)
@@ -144,7 +149,7 @@ def _solve_lanes(
         values=deviation,
         advantages=advantages,
         actions=estimate.actions,
-        optimal_actions=advantages >= -jnp.where(estimate.accurate | ~out_of_time, tie, 0),
+        optimal_actions=optimal,
         error_bound=error_bound,
         iterations=progress.iterations,
         status=jnp.where(converged, Status.CONVERGED.value, failure).astype(jnp.int32),

@@ -9,7 +9,7 @@ from benchmarks.rows import ROWS, Row, Settings
 from benchmarks.timing import Timing, race
 
 _HEADER = """\
-| Work | jaxmdp, ms | Fastest peer, ms | Ratio | Reads | Memory | First call, s | Error (peer's) |
+| Work | jaxmdp, ms | Fastest peer, ms | Ratio | Reads | Memory | First call, s | Error |
 |---|--:|--:|--:|--:|--:|--:|--:|"""
 
 
@@ -38,7 +38,7 @@ def _report(row: Row, rounds: int, verbose: bool) -> str:
         f"{peer.seconds / slowest.seconds:.1f}x",
         reads,
         f"{row.memory():.1f}" if row.memory else "",
-        f"{ours[0].first_call:.1f}",
+        f"{ours[0].first_call:.1f} ({timings[len(ours)].first_call:.1f})",
         f"{max(timing.error for timing in ours):.0e} ({peer.error:.0e})",
     ]
     return f"| {' | '.join(cells)} |"

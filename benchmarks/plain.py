@@ -20,7 +20,7 @@ def policy_iteration(transition: Array, reward: Array, discount: Array) -> Array
         values = jnp.linalg.solve(matrix, reward[states, actions])
         q_values = reward + discount * jnp.matmul(transition, values, precision=_precision())
         # Without a margin, rounding makes tied actions swap for ever.
-        margin = 32 * jnp.finfo(values.dtype).eps * jnp.abs(values).max()
+        margin = 128 * jnp.finfo(values.dtype).eps * jnp.abs(values).max()
         better = q_values.max(1) > q_values[states, actions] + margin
         return jnp.where(better, q_values.argmax(1), actions), values, better.any(), steps + 1
 

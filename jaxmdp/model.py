@@ -223,14 +223,16 @@ def _split(value: Any, batch: inputs.Shape, dtype: np.dtype) -> tuple[Array, Arr
     """A discount rounded to `dtype`, and what rounding added."""
     hint = "To try many discounts on one model, use jax.vmap."
     discount = inputs.with_batch("discount", inputs.numbers("discount", value), batch, (), hint)
-    rounded = discount.astype(dtype)
-    rounding = np.zeros(batch)
-    if discount.dtype.itemsize > dtype.itemsize and jnp.issubdtype(discount.dtype, jnp.floating):
-        with np.errstate(invalid="ignore"):
-            rounding = rounded.astype(discount.dtype) - discount
-    return inputs.on_device("discount", rounded, dtype), inputs.on_device(
-        "discount", rounding, dtype
-    )
+    rounded, rounding = discount.astype(dtype), np.zeros(batch)
+    if discount.dtype == np.float64 and dtype == np.float32:
+        if isinstance(discount, jax.Array):
+            # On a GPU, XLA would drop a conversion to float32 and back.
+            exact = lax.stop_gradient(discount)
+            rounding = lax.reduce_precision(exact, exponent_bits=8, mantissa_bits=23) - exact
+        else:
+            rounding = np.nan_to_num(rounded) - discount
+    rounding = inputs.on_device("discount", rounding, dtype)
+    return inputs.on_device("discount", rounded, dtype), rounding
 
 
 def _start_distribution(value: Any, batch: inputs.Shape, size: int, dtype: np.dtype) -> Array:

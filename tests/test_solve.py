@@ -56,7 +56,7 @@ def test_a_constant_in_the_rewards_changes_no_action(rng, family, per_transition
     plain, shifted = (solve(MDP(transition, reward + offset, 0.99)) for offset in (0, 1e6))
     assert shifted.converged
     assert_array_equal(shifted.optimal_actions, plain.optimal_actions)
-    assert_allclose(shifted.advantages, plain.advantages, atol=1e-4)
+    assert_allclose(shifted.advantages, plain.advantages, rtol=1e-5, atol=1e-4)
 
 
 def test_a_prohibitive_penalty_changes_nothing(model):

@@ -42,7 +42,6 @@ def _reduction(combine: Callable[..., Array], reduce: Callable[..., Array]) -> C
 
 total = _reduction(lax.add, jnp.sum)
 largest = _reduction(jnp.maximum, jnp.max)
-smallest = _reduction(jnp.minimum, jnp.min)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -89,7 +88,8 @@ def under(policy: Array, table: Float[Array, "S A L"]) -> Float[Array, "S L"]:
 
 def extremes(vector: Float[Array, "S L"]) -> tuple[Float[Array, "L"], Float[Array, "L"]]:
     vector = stored(vector)
-    return stored((smallest(vector, 0), largest(vector, 0)))
+    # True reductions even when short: jax 0.10 would redo written-out ones for every reader.
+    return stored((vector.min(0), vector.max(0)))
 
 
 def peak(vector: Float[Array, "S L"]) -> Float[Array, "L"]:

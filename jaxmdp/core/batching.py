@@ -19,7 +19,7 @@ from jaxmdp.core import lanes
 from jaxmdp.core.transitions import Interleaved, Stacked, as_rows
 
 # A CPU group stays in the second-level cache, and stops as soon as its own members are done.
-# Measured from 32 to 128 states: half this is 30% slower, and more gains nothing.
+# At 32 states, half this was a third slower and four times this no faster.
 _CPU_GROUP_BYTES = 512 * 2**10
 # Interleaved groups are whole vectors wide, but not 256, whose strides collide in the cache.
 _VECTOR_WIDTH = 16
@@ -60,9 +60,9 @@ def _batch_size(args: Any) -> int:
     return next((len(leaf) for leaf in jax.tree.leaves(args) if len(leaf) != 1), 1)
 
 
-def _run_group(kernel: Callable[..., Any], interleave: bool, transition: Array, *args: Any) -> Any:
-    size = _batch_size((transition, args))
-    layout = Interleaved.of(Stacked(transition)) if interleave else Stacked(transition)
+def _run_group(kernel: Callable[..., Any], interleave: bool, rows: Array, *args: Any) -> Any:
+    size = _batch_size((rows, args))
+    layout = Interleaved.of(Stacked(rows)) if interleave else Stacked(rows)
     args = lanes.stored(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), args))
     with jax.numpy_rank_promotion("allow"):
         results = lanes.widen(kernel(layout, *args, num_lanes=size), size)

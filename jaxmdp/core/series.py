@@ -18,8 +18,8 @@ _MAX_TERMS = 60
 def direct_solve_cost(num_states: int) -> Int[Array, ""]:
     """The time to factor and solve a chain, counted in its products with a vector.
 
-    Measured: 100, 85, 110 and 180 at 32, 64, 128 and 2,000 states on a CPU; 10, 22, 35 and 350 at
-    8, 32, 128 and 8,000 states on an H100.
+    Measured: 100, 85, 110 and 180 at 32, 64, 128 and 2,000 states on a CPU; 22, 35 and 350 at 32,
+    128 and 8,000 states on an H100.
     """
     root = math.sqrt(num_states)
     return lax.platform_dependent(

@@ -121,3 +121,24 @@ def test_new_values_do_not_recompile(rng, caplog):
     with jax.log_compiles():
         assert run(0.5, 1e-3)
     assert "Compiling" not in caplog.text
+
+
+@pytest.mark.parametrize("size", [5, 24])
+def test_extreme_and_invalid_members_do_not_disturb_the_others(rng, size):
+    model, policy = models.sparse(rng, size, 3, successors=4), np.zeros(size, int)
+    mdp = MDP(*model, 0.5)
+    discounts = np.float32([0.9999, 1 - 6e-8, 1, 1.5, -2, np.nan])
+
+    @jax.jit
+    @jax.vmap
+    def results(discount):
+        changed = mdp.replace(discount=discount)
+        return jaxmdp.advantages(changed, policy), jaxmdp.occupancy(changed, policy)
+
+    advantages, occupancy = results(discounts)
+    discount = float(discounts[0])
+    values = reference.values(*model, discount, policy)
+    expected = reference.q_values(*model, discount, values) - values[:, None]
+    assert relative_error(advantages[0], expected) <= 2e-5
+    assert np.isnan(advantages[2:]).all()
+    assert np.isnan(occupancy[2:]).all()

@@ -52,16 +52,18 @@ def _by_elimination(
     level = lanes.nearest_zero(*lanes.extremes(values))
     gain = leak * level
 
-    def refine(_: Array, deviation: Array) -> Array:
-        drift = discounting.state_discount * chain.drift(deviation)[0][:, 0]
-        return deviation + inverse.solve((reward - gain) - leak * deviation + drift)
-
     # The values are accurate already, but their differences are off by `eps / leak` of a reward.
     # Each refinement multiplies that by the same factor.
-    factor = jnp.minimum(jnp.finfo(leak.dtype).eps / jnp.where(leak > 0, leak, 1).min(), 0.5)
-    count = math.log(default_rtol(leak.dtype)) / jnp.log(factor)
-    count = jnp.where(factor < 0.5, jnp.minimum(count, _MAX_REFINEMENTS), 0).astype(jnp.int32)
-    return Centred(gain, lax.fori_loop(0, count, refine, values - level)), visits
+    factor = jnp.finfo(leak.dtype).eps / leak
+    needed = jnp.minimum(math.log(default_rtol(leak.dtype)) / jnp.log(factor), _MAX_REFINEMENTS)
+    needed = jnp.where((factor > 0) & (factor < 0.5), needed, 0).astype(jnp.int32)
+
+    def refine(done: Array, deviation: Array) -> Array:
+        drift = discounting.state_discount * chain.drift(deviation)[0][:, 0]
+        correction = inverse.solve((reward - gain) - leak * deviation + drift)
+        return deviation + jnp.where(done < needed, correction, 0)
+
+    return Centred(gain, lax.fori_loop(jnp.int32(0), needed.max(), refine, values - level)), visits
 
 
 class _Problem(NamedTuple):

@@ -9,8 +9,7 @@ from jaxtyping import Array, Bool, Float
 class Discounting(NamedTuple):
     """The discount, for one model or, with a trailing axis, for each lane.
 
-    `leak` is `1 - discount`, kept apart because that subtraction would lose its digits. A NaN
-    leak marks a model that must not be solved.
+    `leak` is `1 - discount`, kept apart because that subtraction would lose its digits.
     """
 
     discount: Float[Array, "..."]

@@ -110,10 +110,11 @@ def _solve_lanes(
     method: Method,
 ) -> tuple[Float[Array, "L"], Solution]:
     """The gain, and a solution whose values are deviations from `gain / leak`."""
-    start = iteration.begin(transitions, rewards, discounting, num_lanes, rtol, limit, warm_start)
-    progress = iteration.run(*start, method)
-    bellman = start[0].bellman
-    bank, estimate, leak = progress.bank, progress.estimate, discounting.leak
+    loop, start = iteration.begin(
+        transitions, rewards, discounting, num_lanes, rtol, limit, warm_start
+    )
+    progress = iteration.run(loop, start, method)
+    bellman, bank, estimate, leak = loop.bellman, progress.bank, progress.estimate, discounting.leak
     gain, deviation = bank.total(estimate)
     advantages = lanes.stored(estimate.q_values - lanes.best(estimate.q_values)[:, None])
     eps = jnp.finfo(leak.dtype).eps

@@ -111,6 +111,11 @@ def test_closed_classes_do_not_make_a_worse_action_a_tie():
     assert_array_equal(solution.optimal_actions, [[True, False, True]] * 20)
 
 
+def test_waiting_does_not_tie_with_collecting_a_reward():
+    mdp = MDP([[[1, 0], [0, 1]], [[0, 1], [0, 1]]], [[0, 1], [0, 0]], 0.9999)
+    assert solve(mdp, method="policy_iteration").optimal_actions[0].tolist() == [False, True]
+
+
 def test_rounding_does_not_keep_two_policies_swapping():
     states, cells = np.arange(60), np.eye(60)
     transition = np.stack([cells[np.maximum(states - 1, 0)], cells[np.minimum(states + 1, 59)]], 1)

@@ -48,7 +48,8 @@ def tied(
             values = probe(factors, discounting, len(noise))
         ahead = bellman.transitions.expect(lanes.centre(values)[0])
         exposure = jnp.abs(ahead - lanes.under(actions, ahead)[:, None])
-        return certain | (possible & (gaps <= _PROBE_MARGIN * exposure * noise))
+        slow_part = exposure - _QUICK_MIXING / 2
+        return certain | (possible & (gaps <= _PROBE_MARGIN * slow_part * noise))
 
     doubtful = possible & ~certain
     if known_probe is not None:

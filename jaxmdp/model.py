@@ -223,7 +223,8 @@ def _split(value: Any, batch: inputs.Shape, dtype: np.dtype) -> tuple[Array, Arr
     """A discount rounded to `dtype`, and what rounding added."""
     hint = "To try many discounts on one model, use jax.vmap."
     discount = inputs.with_batch("discount", inputs.numbers("discount", value), batch, (), hint)
-    rounded, rounding = discount.astype(dtype), np.zeros(batch)
+    rounded = discount.astype(dtype)
+    rounding: Any = np.zeros(batch)
     if discount.dtype == np.float64 and dtype == np.float32:
         if isinstance(discount, jax.Array):
             # On a GPU, XLA would drop a conversion to float32 and back.

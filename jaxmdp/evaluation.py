@@ -85,9 +85,7 @@ def _backup_batch(mdp: MDP, values: Array) -> Array:
     def one(mdp: MDP, values: Array) -> Array:
         process = as_process(mdp)
         future = extended_expectation(process.transition, jnp.where(mdp.terminal, 0, values))
-        counts = (
-            mdp.available & ~mdp.terminal[:, None] & (jnp.isfinite(future) | (mdp.discount > 0))
-        )
+        counts = mdp._used & (jnp.isfinite(future) | (mdp.discount > 0))
         future = mdp.discount * jnp.where(counts, future, 0)
         return signed(mdp, process.rewards.minus(0)) + future
 

@@ -116,6 +116,11 @@ class MDP:
         return jnp.where(self.terminal[..., None], in_terminal, self.action_mask & ~forbidden)
 
     @property
+    def _used(self) -> Bool[Array, "*batch S A"]:
+        """The rows that affect results: available actions in states that are not terminal."""
+        return self.available & ~self.terminal[..., None]
+
+    @property
     def _action_reward(self) -> Float[Array, "*batch S #A"]:
         if self._expected_reward is not None:
             return self._expected_reward.mean
@@ -269,9 +274,8 @@ def signed(mdp: MDP, array: Array) -> Array:
 
 def as_process(mdp: MDP) -> Process:
     """One model in the form that the core solves."""
-    available, live = mdp.available, ~mdp.terminal[:, None]
-    used = available & live
-    ignored = jnp.where(available, 0, -jnp.inf).astype(mdp.dtype)
+    used = mdp._used
+    ignored = jnp.where(mdp.available, 0, -jnp.inf).astype(mdp.dtype)
     rewards = Rewards.exact(jnp.where(used, signed(mdp, mdp._action_reward), ignored))
     if mdp._expected_reward is not None:
         _, remainder, spread = mdp._expected_reward

@@ -66,13 +66,9 @@ def optimize_policy(
     return _search_batch(mdp, optimizer, steps, logits, as_temperature(mdp, temperature))
 
 
-def _ignored(mdp: MDP) -> Array:
-    return ~mdp.available | mdp.terminal[..., None]
-
-
 def _require_finite(mdp: MDP, logits: Array) -> None:
     with jax.ensure_compile_time_eval():
-        inputs.bounded("logits", jnp.where(_ignored(mdp), 0, logits))
+        inputs.bounded("logits", jnp.where(mdp._used, logits, 0))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -82,7 +78,7 @@ def _search_batch(
     optimizer = optax.with_extra_args_support(optimizer)
 
     def search(mdp: MDP, logits: Array, temperature: Array | None) -> SearchResult:
-        fixed = _ignored(mdp) | (mdp.available.sum(1, keepdims=True) == 1)
+        fixed = ~mdp._used | (mdp.available.sum(1, keepdims=True) == 1)
 
         def loss(logits: Array) -> Array:
             policy = softmax_policy(mdp, logits)
@@ -100,7 +96,7 @@ def _search_batch(
             return (optax.apply_updates(logits, updates), state), -signed(mdp, value)
 
         # Ignored entries must not reach optimisers that look at the parameters' norm.
-        logits = jnp.where(_ignored(mdp) & ~jnp.isfinite(logits), 0, logits)
+        logits = jnp.where(mdp._used | jnp.isfinite(logits), logits, 0)
         (logits, _), history = lax.scan(step, (logits, optimizer.init(logits)), length=steps)
         return SearchResult(logits, softmax_policy(mdp, logits), history)
 

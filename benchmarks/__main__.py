@@ -5,8 +5,9 @@ import sys
 
 import jax
 
-from benchmarks.rows import ROWS, Row, Settings
+from benchmarks.rows import ROWS
 from benchmarks.timing import Timing, race
+from benchmarks.workloads import Row, Settings
 
 _HEADER = """\
 | Work | jaxmdp, ms | Fastest peer, ms | Ratio | Reads | Memory | First call, s | Error |

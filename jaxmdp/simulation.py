@@ -134,7 +134,7 @@ def _simulate(
         behaviour = Behaviour.of(jnp.where(valid, policy, 0))  # a bad action is no safe index
         dynamics = Dynamics.of(mdp.transition, mdp.terminal)
 
-        def move(state: Array, given: Any) -> tuple[Array, tuple[Array, Array]]:
+        def move(state: Array, given: Any) -> tuple[Array, Any]:
             action_ticket, move_ticket, now = given
             action = (now if varying else behaviour).draw(action_ticket, state)
             next_state = dynamics.draw(move_ticket, state, action)

@@ -1,0 +1,113 @@
+"""A chain's closed classes, its limiting matrix `P*` and its deviation matrix `H`, over lanes.
+
+`P*` is the long-run average of the powers of `P`, and `H` the sum of their excesses over it, so
+rewards `r` have gain `P* r` and bias `H r`. Both come from one inverse, found without subtraction:
+that of the chain stopped at an *anchor* in each closed class. Terminal states absorb.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxmdp.core import graph, lanes
+from jaxmdp.core.factors import Inverse
+from jaxmdp.core.process import Discounting
+from jaxmdp.core.transitions import Interleaved, Stacked, Transitions
+
+# Rounding in `H` grows with the time between visits to an anchor. One that is this much rarer
+# than another state of its class is replaced.
+_MAX_ANCHOR_RARITY = 256
+
+Matrix = Inverse | Stacked
+
+
+def dense(chain: Transitions, terminal: Bool[Array, "S L"]) -> Float[Array, "S S L"]:
+    """A chain's matrix."""
+    entries = (
+        chain.tables[:, 0] if isinstance(chain, Interleaved) else jnp.moveaxis(chain.rows, 0, -1)
+    )
+    stay = jnp.eye(len(terminal), dtype=entries.dtype)[..., None]
+    return jnp.where(terminal[:, None], stay, entries)
+
+
+def _for_products(entries: Float[Array, "S S L"]) -> Matrix:
+    if len(entries) <= lanes.SHORT_AXIS:
+        return Inverse(lanes.stored(entries))
+    return Stacked(jnp.moveaxis(entries, -1, 0))
+
+
+def _times(matrix: Matrix, vector: Float[Array, "S L"], transpose: bool = False) -> Array:
+    if isinstance(matrix, Inverse):
+        return matrix.solve(vector, transpose)
+    return matrix.push(vector) if transpose else matrix.expect(vector)[:, 0]
+
+
+def _safety_leak(dtype: jnp.dtype) -> float:
+    """A leak that keeps visits from overflowing, and shows only after 1e21 steps in float32."""
+    return float(jnp.finfo(dtype).tiny) ** 0.75
+
+
+class Structure(NamedTuple):
+    reach: Bool[Array, "S S L"]
+    recurrent: Bool[Array, "S L"]
+    anchors: Bool[Array, "S L"]
+    visits: Matrix  # to each state, up to the first anchor
+    absorption: Matrix  # the probability of each anchor's class, in that anchor's column
+    stationary: Float[Array, "S L"]  # sums to 1 over each closed class
+
+    def limit(self, vector: Float[Array, "S L"], transpose: bool = False) -> Float[Array, "S L"]:
+        """`P* @ vector`. States that can end in just one class get exactly the same number."""
+        if transpose:
+            return self.stationary * _class_totals(self.absorption, vector)
+        return _class_totals(self.absorption, self.stationary * vector)
+
+    def until_anchor(self, vector: Float[Array, "S L"], transpose: bool = False) -> Array:
+        """The expected sum of `vector` over the states visited before an anchor."""
+        total = _times(self.visits, jnp.where(self.anchors, 0, vector), transpose)
+        return jnp.where(self.anchors, 0, total)
+
+    def split(self, vector: Float[Array, "S L"], transpose: bool = False) -> tuple[Array, Array]:
+        """`P* @ vector` and `H @ vector`."""
+        mean = self.limit(vector, transpose)
+        excess = self.until_anchor(vector - mean, transpose)
+        return mean, excess - self.limit(excess, transpose)
+
+    def out_of_range(self) -> Bool[Array, "S L"]:
+        """The states that take more steps to reach an anchor than the float type can count."""
+        steps = self.until_anchor(jnp.ones_like(self.stationary))
+        return ~(steps * _safety_leak(steps.dtype) < jnp.finfo(steps.dtype).eps)
+
+
+def _class_totals(absorption: Matrix, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
+    """How much of `mass` ends in the class in which each state ends."""
+    return _times(absorption, _times(absorption, mass, transpose=True))
+
+
+def analyse(chain: Transitions, terminal: Bool[Array, "S L"]) -> Structure:
+    matrix = dense(chain, terminal)
+    reach = lanes.stored(graph.closure(matrix > 0))
+    recurrent = lanes.stored(graph.recurrent(reach))
+    one = jnp.ones(1, matrix.dtype)
+
+    def anchor_at_busiest(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        *_, traffic, attempts = carry
+        anchors = lanes.stored(graph.leaders(reach, recurrent, traffic))
+        visits = chain.invert(Discounting(one, one * _safety_leak(one.dtype), anchors))
+        departures = lanes.weighted_total(matrix, anchors.astype(one.dtype)[:, None], 0)
+        per_return = lanes.weighted_total(visits, departures[:, None], 0)
+        return anchors, visits, per_return, attempts + 1
+
+    def unsettled(carry: tuple[Any, ...]) -> Array:
+        *_, per_return, attempts = carry
+        return attempts < 1 + (per_return.max() > _MAX_ANCHOR_RARITY).astype(jnp.int32)
+
+    start = recurrent, jnp.zeros_like(matrix), lanes.total(matrix, 0), jnp.int32(0)
+    anchors, visits, per_return, _ = lax.while_loop(unsettled, anchor_at_busiest, start)
+    ends = jnp.where(reach & anchors, jnp.maximum(visits, jnp.finfo(one.dtype).tiny), 0)
+    total = lanes.total(ends, 1)[:, None]
+    # XLA may divide by multiplying with a reciprocal, which would leave a certainty short of 1.
+    absorption = _for_products(jnp.where(ends == total, 1, ends / total))
+    stationary = per_return / _class_totals(absorption, per_return)
+    return Structure(reach, recurrent, anchors, _for_products(visits), absorption, stationary)

@@ -1,23 +1,21 @@
-"""Returns of observed reward sequences."""
+"""Returns and advantages of observed reward sequences.
+
+An episode can stop in two ways. *Termination* is a discount of 0: nothing follows. *Truncation*,
+such as a time limit, only stops the record: the value of the state reached stands for the rest.
+"""
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp import inputs
-from jaxmdp.core.rules import keeping_rule
-
-# Long sequences are summed in blocks, which run side by side and keep rounding from piling up.
-_BLOCK = 32
-# With this many sequences side by side already, blocks are needed only against rounding.
-_WIDE, _WIDE_BLOCK = 256, 1024
-_UNROLL = 4
+from jaxmdp.core.recurrence import Decay, accumulate, computed_once, discounted
 
 
 def discounted_returns(
@@ -35,112 +33,216 @@ def discounted_returns(
     >>> print(discounted_returns([1, 0, 4], 0.5))
     [2. 2. 4.]
     """
-    rewards = inputs.numbers("rewards", rewards)
-    discount, bootstrap = (
-        inputs.bounded("discount", discount, 0, 1),
-        inputs.numbers("bootstrap", bootstrap),
-    )
-    if not -rewards.ndim <= axis < rewards.ndim:
-        raise ValueError(f"axis is {axis}, but rewards has shape {rewards.shape}.")
-    axis %= rewards.ndim
-    if discount.ndim not in (0, rewards.ndim):
-        raise ValueError(
-            f"discount has shape {discount.shape}, but must be a scalar or have as many axes as "
-            f"rewards, {rewards.shape}. Add axes of length 1 to say which one is time."
-        )
-    inputs.require_broadcasts("discount", discount, rewards.shape)
-    inputs.require_broadcasts(
-        "bootstrap", bootstrap, rewards.shape[:axis] + rewards.shape[axis + 1 :]
-    )
-    dtype = inputs.float_type(rewards, *([discount] if discount.ndim else []))
-    leak = None if discount.ndim else (1.0 - discount).astype(dtype)
-    rewards, discount, bootstrap = (x.astype(dtype) for x in (rewards, discount, bootstrap))
-    return _along_axis(rewards, discount, leak, bootstrap, axis)
+    return _along_time(accumulate, axis, {"rewards": rewards}, {"discount": discount}, bootstrap)
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _along_axis(
-    rewards: Array, discount: Array, leak: Array | None, bootstrap: Array, axis: int
+def n_step_returns(
+    rewards: Any, discount: Any, next_values: Any, n: int, *, truncated: Any = None, axis: int = -1
+) -> Float[Array, "..."]:
+    """The next `n` discounted rewards, plus the discounted value of the state they lead to.
+
+    A window that meets a truncation or the end of the data is cut short there. The other
+    arguments are as for `lambda_returns`.
+
+    >>> print(n_step_returns([1, 1, 1], 0.5, next_values=[0, 4, 8], n=2))
+    [2.5 3.5 5. ]
+    """
+    arrays = {"rewards": rewards, "next_values": next_values}
+    function = _windows(inputs.count("n", n))
+    return _along_time(function, axis, arrays, {"discount": discount}, truncated=truncated)
+
+
+def lambda_returns(
+    rewards: Any,
+    discount: Any,
+    next_values: Any,
+    lambda_: Any,
+    *,
+    truncated: Any = None,
+    axis: int = -1,
+) -> Float[Array, "..."]:
+    """`G[t] = rewards[t] + discount[t] * ((1 - lambda_) * next_values[t] + lambda_ * G[t + 1])`.
+
+    Args:
+        rewards: Any array with a time axis.
+        discount: As for `discounted_returns`: 0 where an episode terminates.
+        next_values: The value of the state that each step reached, before any reset. Derivatives
+            flow through it, so apply `jax.lax.stop_gradient` to use the result as a target.
+        lambda_: In `[0, 1]`, and shaped like a discount. 0 looks one step ahead, and 1 to the end.
+        truncated: True at the steps after which an episode was cut off. These and the last step
+            rely on `next_values` alone.
+        axis: The time axis.
+
+    >>> print(lambda_returns([1, 1, 1], 0.5, next_values=[0, 4, 8], lambda_=0.5))
+    [1.8125 3.25   5.    ]
+    """
+    arrays = {"rewards": rewards, "next_values": next_values}
+    factors = {"discount": discount, "lambda_": lambda_}
+    return _along_time(_lambda_returns, axis, arrays, factors, truncated=truncated)
+
+
+def generalized_advantages(
+    rewards: Any,
+    discount: Any,
+    values: Any,
+    next_values: Any,
+    lambda_: Any,
+    *,
+    truncated: Any = None,
+    axis: int = -1,
+) -> Float[Array, "..."]:
+    """The sum of later temporal-difference errors, decaying by `discount * lambda_` at each step.
+
+    `values` is the value of the state that each step left, and the rest is as for `lambda_returns`
+    (Schulman, Moritz, Levine, Jordan and Abbeel, 2016).
+
+    >>> print(generalized_advantages([1, 1, 1], 0.5, [1, 0, 4], [0, 4, 8], lambda_=0.5))
+    [0.8125 3.25   1.    ]
+    """
+    arrays = {"rewards": rewards, "values": values, "next_values": next_values}
+    factors = {"discount": discount, "lambda_": lambda_}
+    return _along_time(_advantages, axis, arrays, factors, truncated=truncated)
+
+
+def _unless(truncated: Array | None, decay: Decay) -> Decay:
+    return (
+        decay
+        if truncated is None
+        else Decay(decay.factor * (~truncated).astype(decay.factor.dtype))
+    )
+
+
+def _lambda_returns(
+    rewards: Array, next_values: Array, discount: Decay, lambda_: Decay, cut: Array | None = None
 ) -> Array:
-    if discount.ndim:
-        discount = jnp.moveaxis(jnp.broadcast_to(discount, rewards.shape), axis, -1)
-    rewards = jnp.moveaxis(rewards, axis, -1)
-    discount *= inputs.nan_unless((discount >= 0) & (discount <= 1))
-    log_discount = None if leak is None else jnp.log1p(-lax.stop_gradient(leak))
-    last = jnp.broadcast_to(bootstrap, rewards.shape[:-1])
-    return jnp.moveaxis(keeping_rule(_returns)(rewards, discount, log_discount, last), -1, axis)
+    lambda_ = _unless(cut, lambda_)
+    estimated = rewards + discounted(discount.factor * (1 - lambda_.factor), next_values)
+    last = next_values[:, -1:].sum(1, keepdims=True)  # 0 if there are no steps
+    return accumulate(computed_once(estimated), discount.times(lambda_), last)
 
 
-@jax.custom_jvp
-def _returns(rewards: Array, discount: Array, log_discount: Array | None, last: Array) -> Array:
-    return _in_blocks(rewards, discount, log_discount, last)
+def _advantages(
+    rewards: Array,
+    values: Array,
+    next_values: Array,
+    discount: Decay,
+    lambda_: Decay,
+    cut: Array | None = None,
+) -> Array:
+    errors = rewards + (discounted(discount.factor, next_values) - values)
+    last = jnp.zeros((len(errors), 1, errors.shape[2]), errors.dtype)
+    return accumulate(computed_once(errors), discount.times(_unless(cut, lambda_)), last)
 
 
-@_returns.defjvp
-def _returns_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    _, discount, log_discount, last = primals
-    reward_change, discount_change, _, last_change = tangents
-    returns, zero = keeping_rule(_returns)(*primals), jnp.zeros_like(last)
+@functools.cache
+def _windows(n: int) -> Callable[..., Array]:
+    def n_step(
+        rewards: Array, next_values: Array, discount: Decay, cut: Array | None = None
+    ) -> Array:
+        length = rewards.shape[1]
+        at_end = lax.broadcasted_iota(jnp.int32, rewards.shape, 1) == length - 1
+        cut = at_end if cut is None else cut | at_end
 
-    def solve(_: object, rewards: Array) -> Array:
-        return _in_blocks(rewards, discount, log_discount, zero)
+        def ahead(array: Array, steps: int) -> Array:
+            return jnp.pad(array[:, steps:], ((0, 0), (0, steps), (0, 0)))
 
-    def solve_transposed(_: object, rewards: Array) -> Array:
-        flipped = _next(discount[..., ::-1], zero) if discount.ndim else discount
-        return _in_blocks(rewards[..., ::-1], flipped, log_discount, zero)[..., ::-1]
+        # Going back `span` steps turns a return G into `gain + factor * G`. Spans double.
+        returns = rewards + discounted(discount.factor, next_values)
+        gain, factor = jnp.where(cut, returns, rewards), jnp.where(cut, 0, discount.factor)
+        span, missing = 1, min(n, length) - 1
+        while span <= missing:
+            if missing & span:
+                returns = gain + discounted(factor, ahead(returns, span))
+            gain += discounted(factor, ahead(gain, span))
+            factor, span = discounted(factor, ahead(factor, span)), 2 * span
+        return returns
 
-    later = _next(returns, last)
-    # Going backwards, a NaN after an episode's end would spoil the discount's whole gradient.
-    change = reward_change + discount_change * jnp.where(jnp.isfinite(later), later, 0)
-    change += discount * _next(jnp.zeros_like(returns), last_change)
-    return returns, lax.custom_linear_solve(
-        lambda returns: returns - discount * _next(returns, zero), change, solve, solve_transposed
-    )
-
-
-def _next(sequence: Array, last: Array) -> Array:
-    return jnp.concatenate([sequence, last[..., None]], -1)[..., 1:]
-
-
-def _discounted(discount: Array, later: Array) -> Array:
-    return jnp.where(discount == 0, 0, discount * later)
+    return n_step
 
 
-def _scan(rewards: Array, discount: Array, last: Array) -> tuple[Array, Array]:
-    """The recursion as written, with time first. Gives the first return and all of them."""
+def _along_time(
+    function: Callable[..., Array],
+    axis: int,
+    arrays: dict[str, Any],
+    factors: dict[str, Any],
+    bootstrap: Any = None,
+    truncated: Any = None,
+) -> Array:
+    """Checks the arguments, and calls `function` on them, in order, as `[B, T, C]` arrays."""
+    arrays = {name: inputs.numbers(name, array) for name, array in arrays.items()}
+    factors = {name: _unit_interval(name, factor) for name, factor in factors.items()}
+    shape = arrays["rewards"].shape
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(f"axis is {axis}, but rewards has shape {shape}.")
+    axis %= len(shape)
+    for name, array in arrays.items():
+        hint = "For values of T + 1 states, pass all but the first as next_values."
+        inputs.require_shape(name, array, shape, hint=hint)
+    for name, factor in factors.items():
+        _require_per_step(name, factor, shape)
+    dtype = inputs.float_type(*arrays.values(), *(x for x in factors.values() if x.ndim))
+    if bootstrap is not None:
+        bootstrap = inputs.numbers("bootstrap", bootstrap).astype(dtype)
+        inputs.require_broadcasts("bootstrap", bootstrap, shape[:axis] + shape[axis + 1 :])
+    if truncated is not None:
+        truncated = inputs.numbers("truncated", truncated)
+        _require_per_step("truncated", truncated, shape)
+        truncated = inputs.flags("truncated", truncated, False, (), truncated.shape)
+    sequences = [array.astype(dtype) for array in arrays.values()]
+    # `1 - factor` is taken before rounding, which would lose most of its digits.
+    pairs = [(x.astype(dtype), None if x.ndim else (1 - x).astype(dtype)) for x in factors.values()]
+    return _run(function, axis, sequences, pairs, bootstrap, truncated)
 
-    def back(later: Array, step: tuple[Array, Array | None]) -> tuple[Array, Array]:
-        reward, own_discount = step
-        now = reward + _discounted(discount if own_discount is None else own_discount, later)
-        return now, now
 
-    steps = rewards, discount if discount.ndim else None
-    return lax.scan(back, last, steps, reverse=True, unroll=_UNROLL)
+def _unit_interval(name: str, value: Any) -> Any:
+    value = inputs.numbers(name, value)
+    if isinstance(value, jax.Array) and not inputs.is_traced(value):
+        with jax.ensure_compile_time_eval():
+            if _all_within_unit(value):  # far quicker than bringing every step to the host
+                return value
+    return inputs.bounded(name, value, 0, 1)
 
 
-def _in_blocks(rewards: Array, discount: Array, log_discount: Array | None, last: Array) -> Array:
-    """Finds the return at the start of each block, by the same method, and then fills them in."""
-    *batch, length = rewards.shape
-    if length <= (_WIDE_BLOCK if math.prod(batch) >= _WIDE else _BLOCK):
-        discount = jnp.moveaxis(discount, -1, 0) if discount.ndim else discount
-        return jnp.moveaxis(_scan(jnp.moveaxis(rewards, -1, 0), discount, last)[1], 0, -1)
+@jax.jit
+def _all_within_unit(value: Array) -> Array:
+    value = value.astype(inputs.float_type(value))
+    return ((value >= 0) & (value <= 1)).all()
 
-    padding = -length % _BLOCK
 
-    def blocks(sequence: Array) -> Array:
-        padded = jnp.pad(sequence, [(0, 0)] * len(batch) + [(padding, 0)])
-        return jnp.moveaxis(padded.reshape(*batch, (length + padding) // _BLOCK, _BLOCK), -1, 0)
+def _require_per_step(name: str, array: Any, shape: inputs.Shape) -> None:
+    if array.ndim not in (0, len(shape)):
+        raise ValueError(
+            f"{name} has shape {array.shape}, but must be a scalar or have as many axes as "
+            f"rewards, {shape}. Add axes of length 1 to say which one is time."
+        )
+    inputs.require_broadcasts(name, array, shape)
 
-    rewards = blocks(rewards)
-    if log_discount is None:
-        discount = blocks(discount)
-        block_discount, ends = discount.prod(0), (discount == 0).any(0)
-    else:
-        log_discount *= _BLOCK
-        block_discount, ends = jnp.exp(log_discount), discount == 0
-    # Only a true zero may end an episode, not a product that underflowed.
-    block_discount += jnp.where(ends, 0, np.finfo(rewards.dtype).tiny)
-    totals, _ = _scan(rewards, discount, jnp.zeros_like(rewards[0]))
-    starts = _in_blocks(totals, block_discount, log_discount, last)
-    _, returns = _scan(rewards, discount, _next(starts, last))
-    return jnp.moveaxis(returns, 0, -1).reshape(*batch, length + padding)[..., padding:]
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(
+    function: Callable[..., Array],
+    axis: int,
+    sequences: list[Array],
+    factors: list[tuple[Array, Array | None]],
+    bootstrap: Array | None,
+    truncated: Array | None,
+) -> Array:
+    shape = sequences[0].shape
+    before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+
+    def fold(array: Array) -> Array:
+        return jnp.broadcast_to(array, shape).reshape(before, shape[axis], after)
+
+    def decay(factor: Array, leak: Array | None) -> Decay:
+        factor *= inputs.nan_unless((factor >= 0) & (factor <= 1))
+        if leak is None:
+            return Decay(fold(factor))
+        return Decay(factor, jnp.log1p(-lax.stop_gradient(leak)))
+
+    args = [*map(fold, sequences), *(decay(*pair) for pair in factors)]
+    if bootstrap is not None:
+        bootstrap = jnp.broadcast_to(bootstrap, shape[:axis] + shape[axis + 1 :])
+        args.append(bootstrap.reshape(before, 1, after))
+    if truncated is not None:
+        args.append(fold(truncated))
+    return function(*args).reshape(shape)

@@ -39,8 +39,46 @@ def returns(settings: Settings, size: int, length: int) -> Row:
     return Row(f"returns: {size:,} x {length:,}", [ours], others, expected)
 
 
+def lambda_returns(settings: Settings, episodes: bool, lambda_: float = 0.95) -> Row:
+    """With `episodes`, the discount is an array that is 0 at one step in a hundred."""
+    shape = (4096 * settings.scale, 1000)
+    rewards, values, chance = jax.random.uniform(jax.random.key(0), (3, *shape))
+    discount = jnp.where(chance < 0.01, 0, settings.discount) if episodes else settings.discount
+    sample = [np.float64(jnp.broadcast_to(x, shape)[:SAMPLE]) for x in (rewards, discount, values)]
+    expected, later = np.zeros_like(sample[0]), sample[2][:, -1]
+    for t in reversed(range(shape[1])):
+        reward, factor, value = (x[:, t] for x in sample)
+        expected[:, t] = later = reward + factor * ((1 - lambda_) * value + lambda_ * later)
+
+    def by_scan(rewards: jax.Array, discount: jax.Array, values: jax.Array) -> jax.Array:
+        def back(later: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            reward, factor, value = step
+            return (reward + factor * ((1 - lambda_) * value + lambda_ * later),) * 2
+
+        return lax.scan(back, values[-1], (rewards, discount, values), reverse=True)[1]
+
+    def contender(name: str, function: Callable[..., jax.Array]) -> Contender:
+        def one(rewards: jax.Array, discount: jax.Array, values: jax.Array) -> jax.Array:
+            return function(rewards, jnp.broadcast_to(discount, rewards.shape), values)
+
+        mapped = jax.jit(jax.vmap(one, (0, 0 if episodes else None, 0)))
+        return Contender(name, lambda: mapped(rewards, discount, values))
+
+    others = [contender("plain JAX", by_scan)]
+    if peers.installed("rlax"):
+        import rlax
+
+        others.append(contender("rlax", functools.partial(rlax.lambda_returns, lambda_=lambda_)))
+    compiled = jax.jit(functools.partial(jaxmdp.trajectories.lambda_returns, lambda_=lambda_))
+    ours = Contender("lambda_returns", lambda: compiled(rewards, discount, values))
+    title = f"lambda returns: {shape[0]:,} x {shape[1]:,}{', episodes' * episodes}"
+    return Row(title, [ours], others, list(expected))
+
+
 ROWS: dict[str, Callable[[Settings], Row]] = {
     "returns/square": lambda settings: returns(settings, 4096, 1000),
     "returns/short": lambda settings: returns(settings, 65_536, 32),
     "returns/long": lambda settings: returns(settings, 1, 1_000_000),
+    "returns/lambda": lambda settings: lambda_returns(settings, episodes=False),
+    "returns/lambda-episodes": lambda settings: lambda_returns(settings, episodes=True),
 }

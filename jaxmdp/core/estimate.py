@@ -8,6 +8,9 @@ discount nears 1, costs no digits. One backup gives a residual in each state, an
 Rounding puts a floor under the span. An estimate that reaches the floor first is *banked*: the
 rewards are replaced by its advantages, which leaves a problem with the same optimal policies whose
 values are the estimate's small errors. That is iterative refinement, applied to the whole problem.
+
+All of this holds for the soft maximum too, except that banking cannot shrink its own rounding. That
+rounding is charged to the rewards instead: a residual counts only as far as it exceeds it.
 """
 
 import math
@@ -17,6 +20,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
+from jaxmdp.core.greedy import Choice, Greedy
 from jaxmdp.core.process import Discounting, Rewards
 from jaxmdp.core.transitions import Transitions
 
@@ -36,7 +40,7 @@ class Bank(NamedTuple):
     def total(self, estimate: "Estimate") -> tuple[Array, Array]:
         """The best guess of the whole problem's gain and deviation: mid-way between the bounds."""
         middle = jnp.where(estimate.gain == 0, 0, (estimate.low + estimate.high) / 2)
-        deviation = self.deviation + (lanes.best(estimate.q_values) - middle)
+        deviation = self.deviation + (estimate.backed_up - middle)
         return self.gain + middle, deviation
 
 
@@ -45,6 +49,7 @@ class Estimate(NamedTuple):
 
     deviation: Float[Array, "S L"]
     q_values: Float[Array, "S A L"]
+    choice: Choice | None  # of a soft greedy step
     low: Float[Array, "L"]  # the smallest residual
     high: Float[Array, "L"]  # the largest
     rounding: Float[Array, "L"]  # bounds the error in each residual
@@ -83,8 +88,17 @@ class Estimate(NamedTuple):
         return lanes.best_actions(self.q_values)
 
     @property
+    def policy(self) -> Array:
+        """The greedy policy, as actions `[S, L]` or probabilities `[S, A, L]`."""
+        return self.actions if self.choice is None else self.choice.policy
+
+    @property
+    def backed_up(self) -> Float[Array, "S L"]:
+        return lanes.best(self.q_values) if self.choice is None else self.choice.values
+
+    @property
     def residual(self) -> Float[Array, "S L"]:
-        return lanes.best(self.q_values) - self.deviation - self.gain
+        return self.backed_up - self.deviation - self.gain
 
 
 class Bellman(NamedTuple):
@@ -92,6 +106,7 @@ class Bellman(NamedTuple):
 
     transitions: Transitions
     discounting: Discounting
+    greedy: Greedy
     rtol: Float[Array, "L"]
     reward_scale: Float[Array, "L"]
 
@@ -109,7 +124,11 @@ class Bellman(NamedTuple):
             level = lanes.nearest_zero(low, high)
             deviation, size = deviation - level, jnp.maximum(high - level, level - low)
             q_values = self.backup(bank, deviation)
-        low, high = lanes.extremes(lanes.best(q_values) - deviation)
+        choice = self.greedy.choose(q_values)
+        if choice is None:
+            low, high = lanes.extremes(lanes.best(q_values) - deviation)
+        else:
+            low, high = _narrowest_range(choice.values - deviation, choice.rounding)
         gain = lanes.nearest_zero(low, high)
 
         eps = jnp.finfo(gain.dtype).eps
@@ -121,7 +140,7 @@ class Bellman(NamedTuple):
         promise = rtol * jnp.maximum(value_scale, 0)
         # A large constant or penalty in the rewards loosens the promise, but must change no action.
         tolerance = jnp.minimum(promise, 2 * rtol * self.reward_scale)
-        return Estimate(deviation, q_values, low, high, rounding, promise, tolerance)
+        return Estimate(deviation, q_values, choice, low, high, rounding, promise, tolerance)
 
     def deposit(self, bank: Bank, estimate: Estimate) -> Bank:
         """Moves `estimate` into the bank."""
@@ -146,6 +165,13 @@ def rounding_factor(num_terms: int) -> float:
     The square root is the probabilistic bound of Higham and Mary (2019).
     """
     return 2 + math.sqrt(num_terms) / 2
+
+
+def _narrowest_range(vector: Array, slack: Array) -> tuple[Array, Array]:
+    """The narrowest range that holds every entry, if each may move by its `slack`."""
+    low, high = lanes.stored(vector + slack).min(0), lanes.stored(vector - slack).max(0)
+    common = lanes.nearest_zero(high, low)
+    return lanes.stored((jnp.where(low > high, common, low), jnp.where(low > high, common, high)))
 
 
 def _finite_size(table: Array) -> Array:

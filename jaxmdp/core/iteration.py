@@ -1,7 +1,8 @@
 """Value, policy and modified policy iteration, and the hybrid of them, over lanes.
 
 `estimate` decides when a lane is done. `spare` is the number of lanes that a loop may leave
-unfinished, for `stragglers` to finish apart.
+unfinished, for `stragglers` to finish apart. Policy iteration is Newton's method on the Bellman
+equation, so with a soft greedy step the same loops find the soft optimum.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmdp.core import lanes, series, stragglers, ties
 from jaxmdp.core.estimate import Bank, Bellman, Estimate, open_bank, reward_scale
 from jaxmdp.core.factors import Factors
+from jaxmdp.core.greedy import Greedy, Maximum
 from jaxmdp.core.process import Discounting, Rewards
 from jaxmdp.core.stragglers import more_than
 from jaxmdp.core.transitions import Interleaved, Transitions
@@ -26,6 +28,9 @@ _SWEEPS_PER_CHECK = 4
 _PARTIAL_EVALUATION = 1 / 8
 # An exact step on interleaved models costs about as much as this many sweeps.
 _INTERLEAVED_LOOKAHEAD = 6
+# A soft policy's factors serve again while no probability has moved by more than the first number,
+# and each step shrinks the span by the second.
+_SMALL_MOVE, _QUICK_SHRINK = 0.02, 1 / 8
 
 
 class Progress(NamedTuple):
@@ -66,7 +71,7 @@ class Iteration(NamedTuple):
             estimate = state.estimate
             span, goal = estimate.span, estimate.goal
             shrink = 0 if one_policy else jnp.minimum(_PARTIAL_EVALUATION, span / first_span)
-            chain = self.bellman.transitions.under(estimate.actions)
+            chain = self.bellman.transitions.under(estimate.policy)
             correction = series.partial_sum(
                 lambda term: discount * chain.expect(term)[:, 0],
                 lanes.centre,
@@ -87,11 +92,11 @@ class Iteration(NamedTuple):
         """Evaluates greedy policies exactly, with `lookahead` cheap sweeps before each."""
 
         def evaluate_exactly(state: Progress) -> Progress:
-            actions = state.estimate.actions
-            factors = self.bellman.transitions.under(actions).factor(self.bellman.discounting)
+            policy = state.estimate.policy
+            factors = self.bellman.transitions.under(policy).factor(self.bellman.discounting)
             probe = ties.probe(factors, self.bellman.discounting, len(state.active))
             state = state._replace(probe=jnp.where(state.active, probe, state.probe))
-            return self.correct(state, actions, factors, spare)
+            return self.correct(state, policy, factors, spare)
 
         def step(state: Progress) -> Progress:
             if lookahead is not None:
@@ -101,13 +106,15 @@ class Iteration(NamedTuple):
 
         return lax.while_loop(lambda state: more_than(spare, state.active), step, state)
 
-    def correct(self, state: Progress, actions: Array, factors: Factors, spare: int) -> Progress:
-        """Takes Newton steps with one policy's factors, until other actions are clearly better."""
+    def correct(self, state: Progress, policy: Array, factors: Factors, spare: int) -> Progress:
+        """Takes Newton steps with one policy's factors, until another is clearly better."""
 
         def step(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
             state, _ = carry
             estimate = state.estimate
-            residual = lanes.under(actions, estimate.q_values) - estimate.deviation - estimate.gain
+            hard = estimate.choice is None
+            backed_up = lanes.under(policy, estimate.q_values) if hard else estimate.backed_up
+            residual = backed_up - estimate.deviation - estimate.gain
             state = self._advance(state, estimate.deviation + factors.solve(residual))
             # An exact step magnifies rounding by up to `1 / leak`, which can keep two policies
             # swapping far above the floor. Banking ends that, and is tried ever more rarely.
@@ -117,9 +124,7 @@ class Iteration(NamedTuple):
             pairs = state.idle // 2  # a lookahead and an exact step
             overdue = (pairs >= 2) & (pairs & (pairs - 1) == 0)
             state = self._bank_if_stalled(state, spare, early=noisy & overdue)
-            q_values = state.estimate.q_values
-            regret = lanes.largest(lanes.best(q_values) - lanes.under(actions, q_values), 0)
-            outdated = state.active & (regret > state.estimate.goal / 2)
+            outdated = state.active & _outdated(policy, estimate, state.estimate)
             return state, more_than(spare, state.active) & ~more_than(spare, outdated)
 
         return lax.while_loop(lambda carry: carry[1], step, (state, state.active.any()))[0]
@@ -144,9 +149,9 @@ class Iteration(NamedTuple):
         gain = state.estimate.gain
 
         def backup(_: Array, deviation: Array) -> Array:
-            return lanes.best(self.bellman.backup(state.bank, deviation)) - gain
+            return self.bellman.greedy.values(self.bellman.backup(state.bank, deviation)) - gain
 
-        first = lanes.best(state.estimate.q_values) - gain
+        first = state.estimate.backed_up - gain
         deviation = lax.fori_loop(1, backups, backup, first)
         return self._advance(state, deviation, backups)
 
@@ -193,6 +198,15 @@ class Iteration(NamedTuple):
         return lanes.when(banking & more_than(spare, state.active), deposit, state)
 
 
+def _outdated(policy: Array, before: Estimate, after: Estimate) -> Bool[Array, "L"]:
+    """Whether the step after this one needs the factors of a newer policy."""
+    if after.choice is None:
+        regret = lanes.largest(after.backed_up - lanes.under(policy, after.q_values), 0)
+        return regret > after.goal / 2
+    moved = lanes.largest(lanes.best(jnp.abs(after.policy - policy)), 0)
+    return (moved > _SMALL_MOVE) | (after.span > _QUICK_SHRINK * before.span)
+
+
 def begin(
     transitions: Transitions,
     rewards: Rewards,
@@ -201,18 +215,19 @@ def begin(
     rtol: Float[Array, "L"],
     max_iterations: Int[Array, "L"] | None = None,
     warm_start: Float[Array, "S L"] | None = None,
+    greedy: Greedy = Maximum(),  # noqa: B008
 ) -> tuple[Iteration, Progress]:
     """Sets up an iteration and takes its first backup. Lanes whose `rtol` is NaN stop at once."""
     leak = discounting.leak
     bank = open_bank(rewards, num_lanes)
     rtol = jnp.maximum(rtol, 4 * jnp.finfo(leak.dtype).eps)
-    bellman = Bellman(transitions, discounting, rtol, reward_scale(bank))
+    bellman = Bellman(transitions, discounting, greedy, rtol, greedy.resolution(reward_scale(bank)))
     limit = jnp.full(1, NO_LIMIT, jnp.int32) if max_iterations is None else max_iterations
     # Exact steps may need one for each state before the span shrinks at all.
     iteration = Iteration(bellman, limit, jnp.full_like(leak, 50 + 2 * len(bank.deviation)))
 
     if warm_start is not None:
-        low, high = lanes.extremes(lanes.best(bank.reward))
+        low, high = lanes.extremes(greedy.values(bank.reward))
         warm_start = jnp.where(discounting.terminal, 0, warm_start - bank.gain / leak)
         warm_start = jnp.clip(warm_start, low / leak, high / leak)
     estimate = lanes.widen(bellman.assess(bank, warm_start), num_lanes)

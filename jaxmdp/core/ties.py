@@ -42,9 +42,9 @@ def tied(
     certain = possible & (gaps <= _QUICK_MIXING * noise)
 
     def settle(_: Array) -> Array:
-        actions, values = estimate.actions, known_probe
+        actions, values = lanes.best_actions(bellman.greedy.scores(estimate.q_values)), known_probe
         if values is None:
-            factors = bellman.transitions.under(actions).factor(discounting)
+            factors = bellman.transitions.under(estimate.policy).factor(discounting)
             values = probe(factors, discounting, len(noise))
         ahead = bellman.transitions.expect(lanes.centre(values)[0])
         exposure = jnp.abs(ahead - lanes.under(actions, ahead)[:, None])

@@ -87,6 +87,7 @@ def _solve_batch(
         values, advantages = Equation(process, solution.actions).solve(point)
         return Solution(
             values=signed(mdp, values) * nan_unless(valid),
+            q_values=signed(mdp, values[:, None] + advantages) * nan_unless(valid),
             advantages=signed(mdp, advantages) * nan_unless(valid),
             actions=jnp.where(valid, solution.actions, -1),
             optimal_actions=solution.optimal_actions & valid,
@@ -148,6 +149,7 @@ def _solve_lanes(
     failure = jnp.where(out_of_time, Status.MAX_ITERATIONS.value, Status.PRECISION_LIMIT.value)
     return gain, Solution(
         values=deviation,
+        q_values=deviation[:, None] + advantages,
         advantages=advantages,
         actions=estimate.actions,
         optimal_actions=optimal,

@@ -32,6 +32,7 @@ class Solution:
 
     Attributes:
         values: The optimal value of each state.
+        q_values: The return from taking each action and then acting optimally.
         advantages: Q-values minus values. `-inf` for unavailable actions, or `+inf` for costs.
         actions: One optimal action in each state.
         optimal_actions: Every optimal action, including those that tie within rounding.
@@ -41,17 +42,13 @@ class Solution:
     """
 
     values: Float[Array, "*batch S"]
+    q_values: Float[Array, "*batch S A"]
     advantages: Float[Array, "*batch S A"]
     actions: Int[Array, "*batch S"]
     optimal_actions: Bool[Array, "*batch S A"]
     error_bound: Float[Array, "*batch"]
     iterations: Int[Array, "*batch"]
     status: Int[Array, "*batch"]
-
-    @property
-    def q_values(self) -> Float[Array, "*batch S A"]:
-        """The return from taking each action and then acting optimally."""
-        return self.values[..., None] + self.advantages
 
     @property
     def policy(self) -> Float[Array, "*batch S A"]:
@@ -62,3 +59,20 @@ class Solution:
     @property
     def converged(self) -> Bool[Array, "*batch"]:
         return self.status == Status.CONVERGED.value
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SoftSolution(Solution):
+    """A `Solution` whose policy is random. `actions` and `optimal_actions` are its likeliest.
+
+    Attributes:
+        log_policy: The log probability of each action, `-inf` for those that are unavailable.
+    """
+
+    log_policy: Float[Array, "*batch S A"]
+
+    @property
+    def policy(self) -> Float[Array, "*batch S A"]:
+        """The probability of each action."""
+        return jnp.exp(self.log_policy)

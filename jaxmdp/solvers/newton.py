@@ -1,0 +1,174 @@
+"""What hard and soft solving share: their options, one iteration, and the verdict on it."""
+
+import functools
+import math
+import typing
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmdp import inputs
+from jaxmdp.core import iteration, lanes, ties
+from jaxmdp.core.batching import scheduled
+from jaxmdp.core.greedy import Greedy, Softmax
+from jaxmdp.core.iteration import NO_LIMIT, Method
+from jaxmdp.core.process import Discounting, Process, Rewards, default_rtol
+from jaxmdp.core.transitions import Transitions
+from jaxmdp.inputs import nan_unless
+from jaxmdp.model import MDP, signed
+from jaxmdp.solvers.solution import Solution, Status
+
+
+class Limits(NamedTuple):
+    """When to stop. Every member of a batch has the same."""
+
+    rtol: Float[Array, ""]
+    iterations: Float[Array, ""]
+
+
+class Optimum(NamedTuple):
+    """Values `gain / leak + deviation`, and the rest of a `Solution`, without derivatives."""
+
+    gain: Float[Array, "..."]
+    deviation: Float[Array, "S ..."]
+    advantages: Float[Array, "S A ..."]
+    log_policy: Float[Array, "S A ..."] | None  # for a soft greedy step
+    actions: Int[Array, "S ..."]
+    optimal_actions: Bool[Array, "S A ..."]
+    error_bound: Float[Array, "..."]
+    iterations: Int[Array, "..."]
+    status: Int[Array, "..."]
+
+    def solution(self, mdp: MDP, values: Array, advantages: Array) -> Solution:
+        """The result in the model's own units, given values and advantages with derivatives."""
+        valid = self.status != Status.INVALID.value
+        return Solution(
+            values=signed(mdp, values) * nan_unless(valid),
+            q_values=signed(mdp, values[:, None] + advantages) * nan_unless(valid),
+            advantages=signed(mdp, advantages) * nan_unless(valid),
+            actions=jnp.where(valid, self.actions, -1),
+            optimal_actions=self.optimal_actions & valid,
+            error_bound=self.error_bound * nan_unless(valid),
+            iterations=self.iterations,
+            status=self.status,
+        )
+
+
+def options(
+    mdp: MDP, method: Method, rtol: Any, max_iterations: Any, warm_start: Any
+) -> tuple[Limits, Float[Array, "*batch S"] | None]:
+    """Checks a solver's options, and gives its limits and starting values."""
+    if method not in typing.get_args(Method):
+        raise ValueError(f"method is {method!r}, but must be one of {typing.get_args(Method)}.")
+    rtol = default_rtol(mdp.dtype) if rtol is None else inputs.scalar("rtol", rtol, 0)
+    limit: Any = NO_LIMIT
+    if max_iterations is not None:
+        limit = inputs.scalar("max_iterations", max_iterations, 1)
+    if warm_start is not None:
+        values = warm_start.values if isinstance(warm_start, Solution) else warm_start
+        values = inputs.bounded("warm_start", values)
+        values = inputs.with_batch("warm_start", values, mdp.batch_shape, (mdp.num_states,))
+        warm_start = inputs.on_device("warm_start", values, mdp.dtype)
+    rtol, limit = (x if hasattr(x, "astype") else np.asarray(x) for x in (rtol, limit))
+    return Limits(rtol.astype(mdp.dtype), limit.astype(np.float32)), warm_start
+
+
+def settle(
+    process: Process,
+    greedy: Greedy,
+    method: Method,
+    limits: Limits,
+    warm_start: Float[Array, "S"] | None,
+    valid: Bool[Array, ""],
+) -> Optimum:
+    """Solves one discounted model, from `warm_start` in rewards. Does no work unless `valid`."""
+    valid &= (process.discounting.leak > 0) & (limits.rtol >= 0) & (limits.iterations >= 1)
+    if warm_start is not None:
+        valid &= jnp.isfinite(warm_start).all()
+    limit = jnp.minimum(limits.iterations, NO_LIMIT).astype(jnp.int32)
+    # A NaN tolerance stops a lane at once.
+    arguments = (*process, greedy, limits.rtol * nan_unless(valid), limit, warm_start)
+    optimum = _KERNELS[method](*lax.stop_gradient(arguments))
+    return optimum._replace(status=jnp.where(valid, optimum.status, Status.INVALID.value))
+
+
+def _solve_lanes(
+    transitions: Transitions,
+    rewards: Rewards,
+    discounting: Discounting,
+    greedy: Greedy,
+    rtol: Array,
+    limit: Array,
+    warm_start: Array | None,
+    *,
+    num_lanes: int,
+    method: Method,
+) -> Optimum:
+    loop, start = iteration.begin(
+        transitions, rewards, discounting, num_lanes, rtol, limit, warm_start, greedy
+    )
+    progress = iteration.run(loop, start, method)
+    bellman, bank, estimate, leak = loop.bellman, progress.bank, progress.estimate, discounting.leak
+    gain, deviation = bank.total(estimate)
+    advantages = lanes.stored(greedy.advantages(estimate.q_values))
+    scores = greedy.scores(estimate.q_values)
+    actions, gaps = lanes.best_actions(scores), lanes.best(scores)[:, None] - scores
+    eps = jnp.finfo(leak.dtype).eps
+
+    # Actions this far behind the best have no say in a value.
+    depth: Array | float = 0.0
+    log_policy, greedy_noise, greedy_rtol = None, jnp.zeros_like(leak), 0.0
+    if isinstance(greedy, Softmax) and estimate.choice is not None:
+        depth = -2 * math.log(eps) * greedy.temperature[:, None]
+        log_policy = greedy.log_policy(estimate.q_values)
+        greedy_noise = 4 * lanes.peak(estimate.choice.rounding)
+        greedy_rtol = 2 * greedy.rounding(gaps)
+
+    def reach(rounding: Array) -> Array:
+        """The most that `rounding` of the Q-values can move the value of any state."""
+        behind = jnp.maximum(gaps - depth, 0)
+        return lanes.peak(lanes.best(jnp.where(jnp.isposinf(gaps), 0, rounding - behind)))
+
+    # The bound also covers rounding the inputs to this float type (the discount only to float64),
+    # and rounding the outputs.
+    size = jnp.abs(gain) / leak + lanes.peak(deviation)
+    per_step = estimate.error + reach(bank.rounding + eps * jnp.abs(rewards.mean)) + 2**-53 * size
+    error_bound = (per_step + greedy_noise) / leak + 4 * eps * size
+    error_bound = jnp.where(jnp.isnan(error_bound), jnp.inf, error_bound)
+
+    # Rounding beyond the rewards' scale comes from prohibitive penalties, which other states avoid.
+    noise = estimate.error + jnp.minimum(reach(bank.rounding), rtol * bellman.reward_scale)
+    noise = jnp.where(estimate.accurate, noise + greedy_noise, 0)
+    # Only a cold start shows how quickly a model mixes, and only exact steps leave a probe.
+    has_probe = warm_start is None and method in ("auto", "policy_iteration")
+    sure_gaps = gaps - bank.rounding - lanes.under(actions, bank.rounding)[:, None]
+    optimal = ties.tied(bellman, estimate, sure_gaps, noise, progress.probe if has_probe else None)
+
+    # Banking rounds each reward relative to the change in value over a step. Those changes are
+    # a martingale's, so over `1 / leak` steps they add up to `1 / sqrt(leak)` values at most.
+    attainable = eps * jnp.where(bank.refined, 4 + 0.5 / jnp.sqrt(leak), 4) + greedy_rtol
+    scale = lanes.peak(gain / leak + deviation)
+    converged = (rtol >= attainable) | (2 * error_bound <= rtol * scale)
+    converged &= estimate.accurate & jnp.isfinite(size)
+    out_of_time = ~estimate.accurate & (progress.iterations >= limit)
+    failure = jnp.where(out_of_time, Status.MAX_ITERATIONS.value, Status.PRECISION_LIMIT.value)
+    return Optimum(
+        gain=gain,
+        deviation=deviation,
+        advantages=advantages,
+        log_policy=log_policy,
+        actions=actions,
+        optimal_actions=optimal,
+        error_bound=error_bound,
+        iterations=progress.iterations,
+        status=jnp.where(converged, Status.CONVERGED.value, failure).astype(jnp.int32),
+    )
+
+
+_KERNELS = {
+    method: scheduled(functools.partial(_solve_lanes, method=method), sweeps=True)
+    for method in typing.get_args(Method)
+}

@@ -16,7 +16,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
 from jaxmdp.core import lanes
-from jaxmdp.core.transitions import Interleaved, Stacked, as_rows
+from jaxmdp.core.transitions import Interleaved, OnChip, Stacked, Transitions, as_rows
 
 # A CPU group stays in the second-level cache, and stops as soon as its own members are done.
 # At 32 states, half this was a third slower and four times this no faster.
@@ -29,11 +29,13 @@ _CPU_SHARED_GROUP = 64
 _CPU_SHARED_GROUP_BYTES = 16 * 2**20
 # A GPU takes the whole batch, unless an `[S, S]` matrix for each member would exceed this.
 _ACCELERATOR_GROUP_BYTES = 2**30
+# A thread's registers hold a column of this size, and what it needs to work on it.
+_ON_CHIP_COLUMN_BYTES = 512
 
 
 class Plan(NamedTuple):
     group: int
-    interleave: bool
+    layout: type[Transitions]
 
 
 def cpu_plan(size: int, rows: Float[Array, "#B S*A S"]) -> Plan:
@@ -41,18 +43,26 @@ def cpu_plan(size: int, rows: Float[Array, "#B S*A S"]) -> Plan:
     in_cache = _CPU_GROUP_BYTES // (num_rows * num_states * rows.dtype.itemsize)
     if num_states <= lanes.SHORT_AXIS:
         vectors = min(max(1, in_cache // _VECTOR_WIDTH), _MAX_VECTORS)
-        return Plan(min(size, vectors * _VECTOR_WIDTH), interleave=True)
+        return Plan(min(size, vectors * _VECTOR_WIDTH), Interleaved)
     if num_matrices == 1:
         chains = _CPU_SHARED_GROUP_BYTES // (num_states**2 * rows.dtype.itemsize)
-        return Plan(max(1, min(size, chains, _CPU_SHARED_GROUP)), interleave=False)
-    return Plan(max(1, min(size, in_cache)), interleave=False)
+        return Plan(max(1, min(size, chains, _CPU_SHARED_GROUP)), Stacked)
+    return Plan(max(1, min(size, in_cache)), Stacked)
 
 
 def accelerator_plan(size: int, rows: Float[Array, "#B S*A S"], sweeps: bool) -> Plan:
     num_states = rows.shape[2]
     num_groups = -(-size * num_states**2 * rows.dtype.itemsize // _ACCELERATOR_GROUP_BYTES)
+    group = -(-size // num_groups)
+    if num_states * rows.dtype.itemsize <= _ON_CHIP_COLUMN_BYTES and _has_hopper():
+        return Plan(group, OnChip)
     # On an H100, interleaving halves a direct solve of 8 states, but slows sweeps by a fifth.
-    return Plan(-(-size // num_groups), num_states <= lanes.SHORT_AXIS and not sweeps)
+    return Plan(group, Interleaved if num_states <= lanes.SHORT_AXIS and not sweeps else Stacked)
+
+
+def _has_hopper() -> bool:
+    """Whether the default device is of the one generation that `on_chip` has been run on."""
+    return getattr(jax.local_devices()[0], "compute_capability", None) == "9.0"
 
 
 def _batch_size(args: Any) -> int:
@@ -60,25 +70,24 @@ def _batch_size(args: Any) -> int:
     return next((len(leaf) for leaf in jax.tree.leaves(args) if len(leaf) != 1), 1)
 
 
-def _run_group(kernel: Callable[..., Any], interleave: bool, rows: Array, *args: Any) -> Any:
+def _run_group(kernel: Callable[..., Any], layout: type[Transitions], rows: Array, *args: Any) -> Any:
     size = _batch_size((rows, args))
-    layout = Interleaved.of(Stacked(rows)) if interleave else Stacked(rows)
     args = lanes.stored(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), args))
     with jax.numpy_rank_promotion("allow"):
-        results = lanes.widen(kernel(layout, *args, num_lanes=size), size)
+        results = lanes.widen(kernel(layout.of(rows), *args, num_lanes=size), size)
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), lanes.stored(results))
 
 
 def _run_plan(run_group: Callable[..., Any], plan: Plan, *args: Any) -> Any:
     size = _batch_size(args)
     if plan.group == size:
-        return run_group(plan.interleave, *args)
+        return run_group(plan.layout, *args)
 
     def solve_group(start: Array | int) -> Any:
         def members(leaf: Array) -> Array:
             return leaf if len(leaf) == 1 else lax.dynamic_slice_in_dim(leaf, start, plan.group)
 
-        return run_group(plan.interleave, *jax.tree.map(members, args))
+        return run_group(plan.layout, *jax.tree.map(members, args))
 
     def step(index: Array, results: Any) -> Any:
         # Slices are clamped, so a short last group overlaps the one before it.

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxmdp.core import lanes, series, stragglers
 from jaxmdp.core.iteration import Iteration, Progress, begin
 from jaxmdp.core.process import Discounting, Rewards, default_rtol
-from jaxmdp.core.transitions import Interleaved, Stacked, Transitions
+from jaxmdp.core.transitions import Interleaved, OnChip, Stacked, Transitions
 from jaxmdp.core.visits import Transposed, Visits
 
 _MAX_REFINEMENTS = 6
@@ -36,13 +36,13 @@ def solve_chain(
     """
     chain = lanes.stored(chain)
     reward, source = lanes.widen((reward, source), num_lanes)
-    if isinstance(chain, Interleaved):
+    if isinstance(chain, Interleaved | OnChip):
         return _by_elimination(chain, discounting, reward, source)
     return _by_iteration(chain, discounting, reward, source)
 
 
 def _by_elimination(
-    chain: Interleaved, discounting: Discounting, reward: Array | None, source: Array | None
+    chain: Interleaved | OnChip, discounting: Discounting, reward: Array | None, source: Array | None
 ) -> tuple[Centred | None, Array | None]:
     inverse, leak = chain.factor(discounting), discounting.leak
     visits = None if source is None else inverse.solve(source, transpose=True)

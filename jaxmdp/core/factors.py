@@ -4,7 +4,7 @@ Both take the matrix as `flow = discount * P` and `leak = 1 - discount`, and reb
 as the leak plus the off-diagonal flow, so that rounding in a row's sum never acts as a discount.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import lax
@@ -15,6 +15,10 @@ from jaxmdp.core.products import matmul
 
 # Wide enough for matrix products to do most of the work: 2,048 states invert in 80 ms on a CPU.
 _BLOCK_SIZES = (256, lanes.SHORT_AXIS)
+
+
+class Factors(Protocol):
+    def solve(self, vector: Float[Array, "S L"], transpose: bool = False) -> Array: ...
 
 
 class Inverse(NamedTuple):
@@ -47,9 +51,6 @@ class LU(NamedTuple):
                 transpose_a=not transpose,
             )
         return columns[0] if shared else columns[..., 0].T
-
-
-Factors = Inverse | LU
 
 
 def decompose(flow: Float[Array, "L S S"], leak: Float[Array, "L S"]) -> LU:

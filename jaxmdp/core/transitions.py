@@ -1,11 +1,11 @@
 """Everything that reads transition probabilities. No other module knows how they are stored.
 
-Kernels get one of the two classes, chosen by `batching`. Code for a single model, which JAX
+Kernels get one of the classes, chosen by `batching`. Code for a single model, which JAX
 differentiates and maps as usual, calls the functions at the end.
 """
 
 import dataclasses
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,10 @@ class Stacked:
     """
 
     rows: Float[Array, "L S*A S"]
+
+    @classmethod
+    def of(cls, rows: Float[Array, "L S*A S"]) -> Self:
+        return cls(rows)
 
     @property
     def shared(self) -> bool:
@@ -113,7 +117,7 @@ class Stacked:
     def _system(self, discounting: Discounting) -> tuple[Array, Array]:
         return discounting.state_discount.T[..., None] * self.rows, discounting.state_leak.T
 
-    def factor(self, discounting: Discounting) -> factors.LU:
+    def factor(self, discounting: Discounting) -> factors.Factors:
         """Factors a chain's `I - discount * P`."""
         return factors.decompose(*self._system(discounting))
 
@@ -128,6 +132,28 @@ class Stacked:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class OnChip(Stacked):
+    """Models whose chains a GPU inverts in its registers, for the cost of a few sweeps."""
+
+    def factor(self, discounting: Discounting) -> "_StackedInverse":
+        from jaxmdp.core import on_chip  # slow to import, and of no use without a GPU
+
+        discount, leak = discounting.state_discount.T, discounting.state_leak.T
+        return _StackedInverse(Stacked(on_chip.invert(self.rows, discount, leak)))
+
+    def invert(self, discounting: Discounting) -> Float[Array, "S S L"]:
+        return jnp.moveaxis(self.factor(discounting).matrix.rows, 0, -1)
+
+
+class _StackedInverse(NamedTuple):
+    matrix: Stacked
+
+    def solve(self, vector: Float[Array, "S L"], transpose: bool = False) -> Float[Array, "S L"]:
+        return self.matrix.push(vector) if transpose else self.matrix.expect(vector)[:, 0]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Interleaved:
     """Small models with the lane last, so that each vector instruction serves many.
 
@@ -137,8 +163,8 @@ class Interleaved:
     tables: Float[Array, "S A S L"]
 
     @classmethod
-    def of(cls, stacked: Stacked) -> Self:
-        return cls(lanes.stored(jnp.moveaxis(stacked._tables, 0, -1)))
+    def of(cls, rows: Float[Array, "L S*A S"]) -> Self:
+        return cls(lanes.stored(jnp.moveaxis(Stacked(rows)._tables, 0, -1)))
 
     def expect(self, values: Float[Array, "S L"]) -> Float[Array, "S A L"]:
         return lanes.weighted_total(self.tables, lanes.stored(values)[None, None], 2)

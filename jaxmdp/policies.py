@@ -8,14 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp import inputs
 from jaxmdp.core import lanes
 from jaxmdp.inputs import nan_unless, subscript
 from jaxmdp.model import MDP, signed
-from jaxmdp.probabilities import explain_row, normalize
+from jaxmdp.probabilities import explain_row, normalize, softmax
 
 
 def action_table(mdp: MDP, name: str, value: Any) -> Float[Array, "*batch S A"]:
@@ -37,9 +36,8 @@ def softmax_policy(mdp: MDP, logits: Any) -> Float[Array, "*batch S A"]:
 @jax.jit
 def _softmax(mdp: MDP, logits: Array) -> Array:
     logits = jnp.where(mdp.terminal[..., None] & ~jnp.isfinite(logits), 0, logits)
-    logits = jnp.where(mdp.available, logits, -jnp.inf)
-    weights = jnp.exp(logits - lax.stop_gradient(lanes.largest(logits, -1))[..., None])
-    return weights / (lanes.total(weights, -1) * nan_unless(mdp._valid)[..., None])[..., None]
+    spoiled = nan_unless(mdp._valid)[..., None, None]
+    return softmax(jnp.where(mdp.available, logits, -jnp.inf) * spoiled)
 
 
 def greedy_policy(mdp: MDP, q_values: Any) -> Float[Array, "*batch S A"]:

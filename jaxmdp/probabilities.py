@@ -3,9 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp.core import lanes
+from jaxmdp.core.rules import from_reverse_rule
 from jaxmdp.inputs import Shape, first, subscript
 
 _FLOAT32_EPS = float(np.finfo(np.float32).eps)
@@ -34,12 +36,42 @@ def _blank_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple
 @jax.jit
 def normalize(rows: Float[Array, "*rows N"], used: Array | bool = True) -> tuple[Array, Array]:
     """Divides each row by its sum, and says which rows were distributions. Others become 0."""
-    # `1 - p - q` often comes out just below zero.
-    rows = rows - jax.lax.stop_gradient(jnp.where((rows < 0) & (rows >= -_FLOAT32_EPS), rows, 0))
-    total = lanes.total(jnp.where(rows < 0, jnp.nan, rows), rows.ndim - 1)
+    total = lanes.total(jnp.where(rows < -_FLOAT32_EPS, jnp.nan, _clipped(rows)), -1)
     good = jnp.abs(total - 1) <= sum_tolerance(rows.shape[-1])
     rows = blank(rows, good[..., None], jnp.broadcast_to(used, good.shape)[..., None])
-    return rows / jnp.where(good, total, 1)[..., None], good
+    return _shares(rows, jnp.where(good, total, 1)), good
+
+
+def _clipped(rows: Array) -> Array:
+    # `1 - p - q` often comes out just below zero.
+    return rows - lax.stop_gradient(jnp.minimum(rows, 0))
+
+
+@jax.custom_jvp
+def _shares(rows: Float[Array, "*rows N"], total: Float[Array, "*rows"]) -> Array:
+    return _clipped(rows) / total[..., None]
+
+
+@_shares.defjvp
+def _shares_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    shares, total = _shares(*primals), primals[1][..., None]
+    return shares, from_reverse_rule(lambda x: _centred(x, shares) / total, tangents[0])
+
+
+@jax.custom_jvp
+def softmax(logits: Float[Array, "*rows N"]) -> Float[Array, "*rows N"]:
+    weights = jnp.exp(logits - lanes.largest(logits, -1)[..., None])
+    return weights / lanes.total(weights, -1)[..., None]
+
+
+@softmax.defjvp
+def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    shares = softmax(*primals)
+    return shares, from_reverse_rule(lambda x: shares * _centred(x, shares), *tangents)
+
+
+def _centred(rows: Array, weights: Array) -> Array:
+    return rows - lanes.weighted_total(rows, weights, -1)[..., None]
 
 
 def explain_row(name: str, rows: np.ndarray, index: Shape, sum_hint: str | None = None) -> str:

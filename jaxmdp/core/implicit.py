@@ -90,7 +90,7 @@ def _direct_change(
     available = ~jnp.isneginf(advantages)
 
     def mean(equation: Equation, table: Array) -> Array:
-        return lanes.total(equation.system.weights() * jnp.where(available, table, 0), 1)
+        return (equation.system.weights() * jnp.where(available, table, 0)).sum(1)
 
     def backup(moved: Equation) -> tuple[Array, Array]:
         q_values = moved.process.rewards.minus(0) + _lookahead(moved.process, deviation)
@@ -137,7 +137,7 @@ def _mean_value_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tupl
     def mean(equation: Equation, weights: Array) -> Array:
         return lanes.total(weights * (gain / equation.process.discounting.leak + deviation), 0)
 
-    mean_change = jvp_of_perturbed(mean, primals, tangents) + lanes.total(visits * change, 0)
+    mean_change = jvp_of_perturbed(mean, primals, tangents) + (visits * change).sum()
     return mean(*primals), mean_change
 
 

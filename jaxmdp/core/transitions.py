@@ -74,8 +74,14 @@ class Stacked:
         Differences are taken first, so rounding is relative to the second result.
         """
         change = values.T[:, None] - values.T[..., None]
-        mean, size = self._each_state(change, 1), self._each_state(jnp.abs(change), 1)
-        return jnp.moveaxis(mean, 0, -1), jnp.moveaxis(size, 0, -1)
+
+        def mean(change: Float[Array, "L S S"]) -> Float[Array, "S A L"]:
+            if self._shape[1] > 1:
+                return jnp.moveaxis(self._each_state(change, 1), 0, -1)
+            # A product for each single row would take a CPU ten times as long.
+            return Stacked(self.rows * change).expect(jnp.ones_like(values[:, :1]))
+
+        return mean(change), mean(jnp.abs(change))
 
     def under(self, policy: Array) -> Self:
         """The one-action chain that actions `[S, L]` or probabilities `[S, A, L]` induce."""

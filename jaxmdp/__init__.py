@@ -14,34 +14,51 @@ from jaxmdp.evaluation import (
 from jaxmdp.model import MDP, reward_process, stack
 from jaxmdp.policies import epsilon_greedy_policy, greedy_policy, softmax_policy, uniform_policy
 from jaxmdp.policy_search import SearchResult, optimize_policy
+from jaxmdp.simulation import Step, Trajectory, reset, simulate, step
 from jaxmdp.solvers.discounted import solve
-from jaxmdp.solvers.solution import Solution, Status
-from jaxmdp.trajectories import discounted_returns
+from jaxmdp.solvers.soft import solve_soft
+from jaxmdp.solvers.solution import SoftSolution, Solution, Status
+from jaxmdp.trajectories import (
+    discounted_returns,
+    generalized_advantages,
+    lambda_returns,
+    n_step_returns,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
     "MDP",
     "SearchResult",
+    "SoftSolution",
     "Solution",
     "Status",
+    "Step",
+    "Trajectory",
     "advantages",
     "backup",
     "discounted_returns",
     "epsilon_greedy_policy",
     "evaluate",
     "expected_return",
+    "generalized_advantages",
     "greedy_policy",
     "interop",
+    "lambda_returns",
+    "n_step_returns",
     "occupancy",
     "optimize_policy",
     "policy_transition",
     "problems",
     "q_values",
+    "reset",
     "reward_process",
+    "simulate",
     "softmax_policy",
     "solve",
+    "solve_soft",
     "stack",
+    "step",
     "successor_representation",
     "uniform_policy",
 ]

@@ -70,7 +70,9 @@ def _batch_size(args: Any) -> int:
     return next((len(leaf) for leaf in jax.tree.leaves(args) if len(leaf) != 1), 1)
 
 
-def _run_group(kernel: Callable[..., Any], layout: type[Transitions], rows: Array, *args: Any) -> Any:
+def _run_group(
+    kernel: Callable[..., Any], layout: type[Transitions], rows: Array, *args: Any
+) -> Any:
     size = _batch_size((rows, args))
     args = lanes.stored(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), args))
     with jax.numpy_rank_promotion("allow"):

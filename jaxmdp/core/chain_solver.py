@@ -42,7 +42,10 @@ def solve_chain(
 
 
 def _by_elimination(
-    chain: Interleaved | OnChip, discounting: Discounting, reward: Array | None, source: Array | None
+    chain: Interleaved | OnChip,
+    discounting: Discounting,
+    reward: Array | None,
+    source: Array | None,
 ) -> tuple[Centred | None, Array | None]:
     inverse, leak = chain.factor(discounting), discounting.leak
     visits = None if source is None else inverse.solve(source, transpose=True)

@@ -1,19 +1,23 @@
 """What a given policy earns, and where it goes."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxmdp import inputs, policies
+from jaxmdp.core import limit
 from jaxmdp.core.batching import over_batch
 from jaxmdp.core.implicit import Equation
 from jaxmdp.core.transitions import extended_expectation, mixture
 from jaxmdp.inputs import nan_unless
-from jaxmdp.model import MDP, as_process, require_discounted, signed
+from jaxmdp.model import MDP, as_process, may_be_undiscounted, require_model, signed
+
+T = TypeVar("T")
 
 
 def evaluate(mdp: MDP, policy: Any = None, *, temperature: Any = 0.0) -> Float[Array, "*batch S"]:
@@ -66,7 +70,7 @@ def successor_representation(mdp: MDP, policy: Any = None) -> Float[Array, "*bat
 
 def policy_transition(mdp: MDP, policy: Any = None) -> Float[Array, "*batch S S"]:
     """The Markov chain that `policy` induces. Terminal states are absorbing."""
-    return _call(_policy_transition, mdp, policy, discounted=False)
+    return for_policy(_policy_transition, mdp, policy)
 
 
 def backup(mdp: MDP, values: Any) -> Float[Array, "*batch S A"]:
@@ -102,68 +106,86 @@ def as_temperature(mdp: MDP, temperature: Any) -> Array | None:
     return inputs.on_device("temperature", temperature, mdp.dtype)
 
 
-def _call(
-    function: Callable[..., Array],
-    mdp: MDP,
-    policy: Any,
-    temperature: Any = 0.0,
-    discounted: bool = True,
-) -> Array:
-    if discounted:
-        require_discounted(mdp)
+def for_policy(
+    function: Callable[[MDP, Equation], T], mdp: MDP, policy: Any, temperature: Any = 0.0
+) -> T:
+    """Checks a policy, and applies `function` to each member and the policy's equation in it."""
+    require_model(mdp)
     policy = policies.as_policy(mdp, policy)
     temperature = as_temperature(mdp, temperature)
-    result, all_good = _run_batch(function, discounted, mdp, policy, temperature)
+    result, all_good = _run_batch(function, mdp, policy, temperature)
     if not inputs.is_traced(policy) and (inputs.is_traced(all_good) or not all_good):
         policies.require_valid(mdp, policy)
     return result
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _run_batch(
-    function: Callable[[MDP, Equation], Array], discounted: bool, mdp: MDP, *args: Any
-) -> tuple[Array, Array]:
+@functools.partial(jax.jit, static_argnums=0)
+def _run_batch(function: Callable[[MDP, Equation], Any], mdp: MDP, *args: Any) -> tuple[Any, Array]:
     """Applies `function` to each member, and says whether every policy was valid."""
 
-    def one(mdp: MDP, policy: Array, temperature: Array | None) -> tuple[Array, Array]:
+    def one(mdp: MDP, policy: Array, temperature: Array | None) -> tuple[Any, Array]:
         policy, good = policies.clean(policy, mdp.terminal, mdp.available)
-        process, bonus = as_process(mdp), None
-        valid = mdp._valid & good.all()
-        if discounted:
-            valid &= process.discounting.leak > 0
+        valid, bonus = mdp._valid & good.all(), None
         if temperature is not None:
             valid &= (temperature >= 0) & (temperature < jnp.inf)
             bonus = temperature * policies.entropy(policy) if policy.ndim == 2 else None
-        return function(mdp, Equation(process, policy, bonus)) * nan_unless(valid), good.all()
+        result = function(mdp, Equation(as_process(mdp), policy, bonus))
+        return jax.tree.map(lambda leaf: leaf * nan_unless(valid), result), good.all()
 
     result, good = over_batch(one, len(mdp.batch_shape))(mdp, *args)
     return result, good.all()
 
 
-def _values(mdp: MDP, equation: Equation) -> Array:
-    return signed(mdp, equation.solve()[0])
+@dataclasses.dataclass(frozen=True)
+class _Discounted:
+    """A quantity that depends on the discount. The code for discount 1 is compiled if needed."""
+
+    quantity: Callable[[MDP, Equation, bool], Array]
+    up_to_one: bool
+
+    def __call__(self, mdp: MDP, equation: Equation) -> Array:
+        covered = self.up_to_one | (equation.process.discounting.leak > 0)
+        return self.quantity(mdp, equation, self.up_to_one) * nan_unless(covered)
 
 
-def _advantages(mdp: MDP, equation: Equation) -> Array:
-    return signed(mdp, equation.solve()[1])
+def _call(quantity: Callable[..., Array], mdp: MDP, policy: Any, temperature: Any = 0.0) -> Array:
+    require_model(mdp)
+    return for_policy(_Discounted(quantity, may_be_undiscounted(mdp)), mdp, policy, temperature)
 
 
-def _q_values(mdp: MDP, equation: Equation) -> Array:
+def _tables(equation: Equation, up_to_one: bool) -> tuple[Array, Array, Array]:
+    if up_to_one:
+        return limit.tables(equation)
     values, advantages = equation.solve()
-    return signed(mdp, values[:, None] + advantages)
+    return values, values[:, None] + advantages, advantages
 
 
-def _expected_return(mdp: MDP, equation: Equation) -> Array:
-    return signed(mdp, equation.mean_value(mdp.initial))
+def _values(mdp: MDP, equation: Equation, up_to_one: bool) -> Array:
+    return signed(mdp, _tables(equation, up_to_one)[0])
 
 
-def _occupancy(mdp: MDP, equation: Equation) -> Array:
+def _q_values(mdp: MDP, equation: Equation, up_to_one: bool) -> Array:
+    return signed(mdp, _tables(equation, up_to_one)[1])
+
+
+def _advantages(mdp: MDP, equation: Equation, up_to_one: bool) -> Array:
+    return signed(mdp, _tables(equation, up_to_one)[2])
+
+
+def _expected_return(mdp: MDP, equation: Equation, up_to_one: bool) -> Array:
+    mean_value = limit.mean_value if up_to_one else Equation.mean_value
+    return signed(mdp, mean_value(equation, mdp.initial))
+
+
+def _occupancy(mdp: MDP, equation: Equation, up_to_one: bool) -> Array:
     system = equation.system
+    if up_to_one:
+        return limit.occupancy(system, mdp.initial)
     return system.solve(mdp.initial, transpose=True)[:, None] * system.weights()
 
 
-def _successor_representation(mdp: MDP, equation: Equation) -> Array:
-    return equation.system.inverse()
+def _successor_representation(mdp: MDP, equation: Equation, up_to_one: bool) -> Array:
+    return limit.successors(equation.system) if up_to_one else equation.system.inverse()
 
 
 def _policy_transition(mdp: MDP, equation: Equation) -> Array:

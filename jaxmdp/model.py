@@ -18,7 +18,7 @@ from jaxmdp.core.process import Discounting, Process, Rewards
 from jaxmdp.probabilities import blank, normalize
 
 _FIELDS = ("transition", "reward", "discount", "initial", "terminal", "action_mask")
-_LEAVES = (*_FIELDS, "_discount_rounding", "_good_rows", "_expected_reward", "_valid")
+_LEAVES = (*_FIELDS, "_discount_rounding", "_below_one", "_good_rows", "_expected_reward", "_valid")
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -55,6 +55,7 @@ class MDP:
     action_mask: Bool[Array, "*batch S A"]
     minimize: bool
     _discount_rounding: Float[Array, "*batch"]  # the stored discount minus the given one
+    _below_one: Array  # weakly typed if every discount is known to be below 1
     _good_rows: Bool[Array, "*batch S A"]
     _expected_reward: Rewards | None  # for rewards that depend on the next state
     _valid: Bool[Array, "*batch"]
@@ -198,6 +199,9 @@ def _convert(old: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         new["action_mask"] = inputs.flags("action_mask", given["action_mask"], True, batch, table)
     if "discount" in given:
         new["discount"], new["_discount_rounding"] = _split(given["discount"], batch, dtype)
+        new["_below_one"] = _mark(
+            _known_below_one(new["discount"], new["_discount_rounding"]), batch
+        )
     if "initial" in given:
         new["initial"] = _start_distribution(given["initial"], batch, table[0], dtype)
     if "transition" in given:
@@ -239,6 +243,22 @@ def _split(value: Any, batch: inputs.Shape, dtype: np.dtype) -> tuple[Array, Arr
             rounding = np.nan_to_num(rounded) - discount
     rounding = inputs.on_device("discount", rounding, dtype)
     return inputs.on_device("discount", rounded, dtype), rounding
+
+
+def _known_below_one(discount: Array, rounding: Array) -> bool:
+    if inputs.is_traced(discount, rounding):
+        return False
+    return not (np.asarray(discount) - 1 == np.asarray(rounding)).any()
+
+
+def _mark(known: bool, batch: inputs.Shape) -> Array:
+    """Zeros whose type tells traced code that it can leave out discount 1, and compile sooner.
+
+    A static flag would change the tree's structure, which `scan` and `tree.map` refuse. A weak
+    type is seen by `jit` and by little else. Where it outlives its model, as in a loop's carry, a
+    discount of 1 counts as a bad traced value.
+    """
+    return jnp.full(batch, 0) if known else jax.device_put(np.zeros(batch, int))
 
 
 def _start_distribution(value: Any, batch: inputs.Shape, size: int, dtype: np.dtype) -> Array:
@@ -292,11 +312,16 @@ def require_model(mdp: object) -> None:
         )
 
 
+def may_be_undiscounted(mdp: MDP) -> bool:
+    """Whether code has to be compiled for a discount of 1."""
+    if inputs.is_traced(mdp.discount, mdp._discount_rounding):
+        return not jax.typeof(mdp._below_one).weak_type
+    return not _known_below_one(mdp.discount, mdp._discount_rounding)
+
+
 def require_discounted(mdp: MDP) -> None:
     require_model(mdp)
-    if inputs.is_traced(mdp.discount, mdp._discount_rounding):
-        return
-    if (np.asarray(mdp.discount) - 1 == np.asarray(mdp._discount_rounding)).any():
+    if not inputs.is_traced(mdp.discount, mdp._discount_rounding) and may_be_undiscounted(mdp):
         raise NotImplementedError(
             "discount is 1, and undiscounted values are not supported. Use a discount below 1."
         )
@@ -352,4 +377,7 @@ def stack(models: Iterable[MDP]) -> MDP:
         # Compiling a concatenation of thousands of operands takes far longer than copying them.
         return jnp.stack(leaves) if inputs.is_traced(leaves) else jax.device_put(np.stack(leaves))
 
-    return jax.tree.map(join, *map(like_the_rest, models))
+    joined = jax.tree.map(join, *map(like_the_rest, models))
+    known = not any(map(may_be_undiscounted, models))
+    vars(joined).update(_below_one=_mark(known, joined.batch_shape))
+    return joined

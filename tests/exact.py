@@ -1,8 +1,10 @@
 """Gains and biases in exact fractions, and small models full of ties to try them on."""
 
+import functools
 import itertools
 from fractions import Fraction
 
+import jax
 import numpy as np
 
 # Probabilities are whole numbers of these parts, so that float32 cannot hold them all.
@@ -74,3 +76,36 @@ def optimum(counts, reward):
     gain, bias = max(earned.values(), key=lambda pair: (sum(pair[0]), sum(pair[1])))
     policies = [policy for policy, pair in earned.items() if pair == (gain, bias)]
     return np.array(gain, float), np.array(bias, float), policies
+
+
+@functools.cache
+def solved(count=120, size=5, actions=2):
+    """Counts, rewards, optimal gains and biases, and optimal policies of `count` tangled models."""
+    rng = np.random.default_rng(0)
+    models = [tangled(rng, size, actions) for _ in range(count)]
+    gain, bias, policies = zip(*(optimum(*model) for model in models), strict=True)
+    return *map(np.array, zip(*models, strict=True)), np.array(gain), np.array(bias), policies
+
+
+def earned(counts, reward, weights):
+    """Gains and biases of a batch of policies, given as whole weights that sum to `PARTS`."""
+    chains = np.einsum("bsa,bsat->bst", weights, counts)
+    pairs = map(gain_and_bias, chains, (weights * reward).sum(2))
+    return np.array(list(pairs)).swapaxes(0, 1) / PARTS
+
+
+def assert_optimal(solution, policies):
+    """The solution's policies are optimal, and it lists the actions of all that are."""
+    taken = np.eye(solution.optimal_actions.shape[-1], dtype=bool)
+    expected = [taken[np.array(best)].any(0) for best in policies]
+    np.testing.assert_array_equal(solution.optimal_actions, expected)
+    for actions, best in zip(np.asarray(solution.actions), policies, strict=True):
+        assert tuple(actions) in best
+
+
+def assert_derivatives(function, reference, step=1e-4):
+    """Compares two derivatives of `function` at 0 with differences of `reference` from below."""
+    slope, curvature = jax.jit(lambda t: jax.jvp(jax.grad(function), (t,), (1.0,)))(0.0)
+    samples = np.array([reference(-step * k) for k in range(4)])
+    np.testing.assert_allclose(slope, samples @ [11, -18, 9, -2] / (6 * step), 1e-6)
+    np.testing.assert_allclose(curvature, samples @ [2, -5, 4, -1] / step**2, 1e-4)

@@ -1,10 +1,8 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-import jaxmdp
 from jaxmdp import MDP, Status, solve
 from tests import models, reference
 from tests.reference import relative_error
@@ -198,14 +196,3 @@ def test_the_policy_is_the_actions(model):
 def test_bad_options(model, options, message):
     with pytest.raises(ValueError, match=message):
         solve(MDP(*model, 0.9), **options)
-
-
-def test_discount_one_gives_no_numbers():
-    mdp = jaxmdp.problems.student_reward_process(1.0)
-    for function in (solve, jaxmdp.evaluate, jaxmdp.occupancy):
-        with pytest.raises(NotImplementedError, match="discount is 1"):
-            function(mdp)
-    solution, values = jax.jit(lambda mdp: (solve(mdp), jaxmdp.evaluate(mdp)))(mdp)
-    assert solution.status == Status.INVALID
-    assert jnp.isnan(solution.values).all()
-    assert jnp.isnan(values).all()

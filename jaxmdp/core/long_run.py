@@ -10,9 +10,10 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmdp.core import graph, lanes
 from jaxmdp.core.batching import scheduled
+from jaxmdp.core.implicit import Equation
 from jaxmdp.core.linear import System
 from jaxmdp.core.process import Discounting
-from jaxmdp.core.rules import keeping_rule
+from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
 from jaxmdp.core.structure import analyse, dense
 from jaxmdp.core.transitions import Transitions
 
@@ -124,3 +125,39 @@ def _distribution_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tu
         return chain.expand(jnp.stack([jnp.zeros_like(start), start]), transpose=True)[0]
 
     return jax.jvp(by_expansion, primals, tangents)
+
+
+def gain_and_bias(equation: Equation, terms: Float[Array, "3 S"]) -> tuple[Array, Array]:
+    """Adds derivatives to the gain and bias, given the `terms` that `Chain.expand` would find."""
+    gain, bias, _ = keeping_rule(_known_terms)(equation, lax.stop_gradient(terms))
+    return gain, bias
+
+
+def _chain(equation: Equation) -> Chain:
+    process = equation.process
+    return Chain(process.transition, equation.policy, process.discounting.terminal)
+
+
+@jax.custom_jvp
+def _known_terms(equation: Equation, terms: Array) -> Array:
+    return terms
+
+
+def _known_terms_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    terms = keeping_rule(_known_terms)(*primals)
+    # Probabilities sum to 1, so constants have no derivative. Left in, they would cost digits.
+    gain = lax.stop_gradient(terms[0])
+    centred = terms.at[0].add(-lanes.nearest_zero(gain.min(), gain.max()))
+
+    def sources(equation: Equation) -> Array:
+        rewards = equation.process.rewards
+        reward = jnp.where(jnp.isneginf(rewards.mean), 0, rewards.minus(gain[:, None]))
+        earned = (equation.system.weights() * reward).sum(1)
+        earned += 0 if equation.bonus is None else equation.bonus
+        earned = jnp.where(equation.process.discounting.terminal, 0, earned)
+        return jax.vmap(_chain(equation).step)(centred).at[1].add(earned)
+
+    return terms, _chain(primals[0]).expand(jvp_of_perturbed(sources, primals[:1], tangents[:1]))
+
+
+_known_terms.defjvp(_known_terms_jvp, symbolic_zeros=True)

@@ -6,6 +6,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 
+class Limit(NamedTuple):
+    """What `limit` adds to the discount of a model in which it may be 1."""
+
+    applies: Bool[Array, ""]
+    ended: Bool[Array, "S"]  # closed classes that derivatives treat as terminal
+    bias: Float[Array, "S"] | None
+    excess: Float[Array, "S A"] | None  # the finite part of the advantages
+
+
 class Discounting(NamedTuple):
     """The discount, for one model or, with a trailing axis, for each lane.
 
@@ -15,6 +24,7 @@ class Discounting(NamedTuple):
     discount: Float[Array, "..."]
     leak: Float[Array, "..."]
     terminal: Bool[Array, "S ..."]
+    limit: Limit | None = None
 
     @property
     def state_discount(self) -> Float[Array, "S ..."]:

@@ -50,7 +50,6 @@ def _safety_leak(dtype: jnp.dtype) -> float:
 
 
 class Structure(NamedTuple):
-    reach: Bool[Array, "S S L"]
     recurrent: Bool[Array, "S L"]
     anchors: Bool[Array, "S L"]
     visits: Matrix  # to each state, up to the first anchor
@@ -63,6 +62,10 @@ class Structure(NamedTuple):
             return self.stationary * _class_totals(self.absorption, vector)
         return _class_totals(self.absorption, self.stationary * vector)
 
+    def at_anchor(self, vector: Float[Array, "S L"]) -> Float[Array, "S L"]:
+        """The expected entry of `vector` at the first anchor."""
+        return _times(self.absorption, vector)
+
     def until_anchor(self, vector: Float[Array, "S L"], transpose: bool = False) -> Array:
         """The expected sum of `vector` over the states visited before an anchor."""
         total = _times(self.visits, jnp.where(self.anchors, 0, vector), transpose)
@@ -74,9 +77,13 @@ class Structure(NamedTuple):
         excess = self.until_anchor(vector - mean, transpose)
         return mean, excess - self.limit(excess, transpose)
 
+    def steps(self) -> Float[Array, "S L"]:
+        """The expected time to reach an anchor."""
+        return self.until_anchor(jnp.ones_like(self.stationary))
+
     def out_of_range(self) -> Bool[Array, "S L"]:
         """The states that take more steps to reach an anchor than the float type can count."""
-        steps = self.until_anchor(jnp.ones_like(self.stationary))
+        steps = self.steps()
         return ~(steps * _safety_leak(steps.dtype) < jnp.finfo(steps.dtype).eps)
 
 
@@ -90,11 +97,12 @@ def analyse(chain: Transitions, terminal: Bool[Array, "S L"]) -> Structure:
     reach = lanes.stored(graph.closure(matrix > 0))
     recurrent = lanes.stored(graph.recurrent(reach))
     one = jnp.ones(1, matrix.dtype)
+    leak = one * _safety_leak(one.dtype)
 
     def anchor_at_busiest(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         *_, traffic, attempts = carry
         anchors = lanes.stored(graph.leaders(reach, recurrent, traffic))
-        visits = chain.invert(Discounting(one, one * _safety_leak(one.dtype), anchors))
+        visits = chain.invert(Discounting(one, leak, anchors))
         departures = lanes.weighted_total(matrix, anchors.astype(one.dtype)[:, None], 0)
         per_return = lanes.weighted_total(visits, departures[:, None], 0)
         return anchors, visits, per_return, attempts + 1
@@ -105,9 +113,10 @@ def analyse(chain: Transitions, terminal: Bool[Array, "S L"]) -> Structure:
 
     start = recurrent, jnp.zeros_like(matrix), lanes.total(matrix, 0), jnp.int32(0)
     anchors, visits, per_return, _ = lax.while_loop(unsettled, anchor_at_busiest, start)
-    ends = jnp.where(reach & anchors, jnp.maximum(visits, jnp.finfo(one.dtype).tiny), 0)
+    # What is possible must not underflow to being impossible.
+    ends = jnp.where(reach & anchors, jnp.maximum(visits, leak), 0)
     total = lanes.total(ends, 1)[:, None]
     # XLA may divide by multiplying with a reciprocal, which would leave a certainty short of 1.
     absorption = _for_products(jnp.where(ends == total, 1, ends / total))
     stationary = per_return / _class_totals(absorption, per_return)
-    return Structure(reach, recurrent, anchors, _for_products(visits), absorption, stationary)
+    return Structure(recurrent, anchors, _for_products(visits), absorption, stationary)

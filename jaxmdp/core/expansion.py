@@ -1,0 +1,230 @@
+"""A policy's values near discount 1, term by term, over lanes.
+
+They expand as `gain / leak + bias + leak * delay + ...` (Miller and Veinott, 1969). Each term has
+its own table of advantages, and comparing actions means comparing those in order. That is delicate:
+an idle loop ties exactly with the exit that it postpones, while a gap of 1e-9 matters if the loop
+is left once in 1e9 steps. So each table is built from differences of values and refined, and comes
+with the size of what was summed to find each entry, which bounds its rounding.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxmdp.core import lanes
+from jaxmdp.core.estimate import rounding_factor
+from jaxmdp.core.process import Rewards
+from jaxmdp.core.structure import Structure, analyse
+from jaxmdp.core.transitions import Transitions
+
+# Each round gains the digits that the time to reach an anchor leaves.
+_MAX_ROUNDS = 12
+# Errors with equal signs, and three sets with random ones, which are rarely all small by chance.
+_NUM_PROBES = 4
+
+
+class Term(NamedTuple):
+    values: Float[Array, "S L"]
+    advantages: Float[Array, "S A L"]
+    size: Float[Array, "S A L"]
+
+
+class Gain(NamedTuple):
+    """The gain, and the rewards that are left without it."""
+
+    values: Float[Array, "S L"]  # 0 where rounding could explain it
+    error: Float[Array, "S L"]  # bounds the rounding in `values`; 0 where all classes have gain 0
+    centred: Float[Array, "S L"]  # less a level that all rewards share
+    centred_error: Float[Array, "S L"]
+    excess: Term  # the start of the bias
+
+    def as_term(self) -> Term:
+        zeros = jnp.zeros_like(self.excess.advantages)
+        return Term(self.centred, zeros, zeros)
+
+
+class Expansion(NamedTuple):
+    transitions: Transitions
+    terminal: Bool[Array, "S L"]
+    policy: Array
+    structure: Structure
+
+    @classmethod
+    def of(cls, transitions: Transitions, terminal: Array, policy: Array) -> "Expansion":
+        return cls(transitions, terminal, policy, analyse(transitions.under(policy), terminal))
+
+    @property
+    def eps(self) -> float:
+        return float(jnp.finfo(self.structure.stationary.dtype).eps)
+
+    @property
+    def rounding(self) -> float:
+        return rounding_factor(len(self.terminal)) * self.eps
+
+    def mean(self, table: Float[Array, "S A L"]) -> Float[Array, "S L"]:
+        return lanes.under(self.policy, table)
+
+    def gaps(self, table: Float[Array, "S A L"]) -> Float[Array, "S A L"]:
+        return table - self.mean(table)[:, None]
+
+    def drift(self, values: Float[Array, "S L"]) -> tuple[Array, Array]:
+        change, size = self.transitions.drift(values)
+        ended = self.terminal[:, None]
+        return jnp.where(ended, 0, change), jnp.where(ended, 0, size)
+
+    def gain(self, rewards: Rewards, bonus: Float[Array, "S L"] | None = None) -> Gain:
+        structure = self.structure
+        level = lanes.nearest_zero(*lanes.extremes(self.mean(rewards.mean)))
+        reward = jnp.where(jnp.isneginf(rewards.mean), 0, rewards.minus(level))
+        size = jnp.abs(reward) + rewards.spread
+        if bonus is not None:
+            reward, size = reward + bonus[:, None], size + bonus[:, None]
+        centred, scale = structure.limit(self.mean(reward)), structure.limit(self.mean(size))
+        # Classes are cleared first, so that one that cancels cannot hide a rarely reached other.
+        earning = jnp.abs(level + centred) > self.rounding * scale
+        values = structure.at_anchor(jnp.where(earning, level + centred, 0))
+        error = self.rounding * structure.at_anchor(jnp.where(earning, jnp.abs(level) + scale, 0))
+        excess = Term(jnp.zeros_like(centred), reward - centred[:, None], size + scale[:, None])
+        values = jnp.where(jnp.abs(values) > error, values, 0)
+        return Gain(values, error, centred, self.rounding * scale, excess)
+
+    def refine(self, start: Term) -> Term:
+        """Solves for a term, given a guess of its values and its rewards in place of advantages.
+
+        Each round turns the table into the advantages of a correction, as `estimate` banks values.
+        """
+
+        def correct(carry: tuple[Term, Array, Array, Array]) -> tuple[Term, Array, Array, Array]:
+            term, guess, going, rounds = carry
+            residual = self.mean(term.advantages)
+            mean, correction = self.structure.split(residual)
+            correction += guess
+            change, size = self.drift(correction)
+            better = Term(
+                term.values + correction,
+                (term.advantages - mean[:, None]) + change,
+                term.size + size,
+            )
+            shrank = lanes.peak(self.mean(better.advantages)) < lanes.peak(residual) / 2
+            going &= shrank | (rounds == 0)
+            term = lanes.select(going, better, term)
+            going &= ~self.settled(term) & (rounds < _MAX_ROUNDS)
+            return term, jnp.zeros_like(guess), going, rounds + 1
+
+        term = start._replace(values=jnp.zeros_like(start.values))
+        carry = term, start.values, jnp.ones(lanes.count(start), bool), jnp.int32(0)
+        return lax.while_loop(lambda carry: carry[2].any(), correct, carry)[0]
+
+    def settled(self, term: Term) -> Bool[Array, "L"]:
+        """Whether the residuals are down to rounding. Exits rarer than `eps` can prevent that."""
+        floor = self.eps * self.mean(term.size) + self.eps**2 * lanes.peak(term.values)
+        return ~lanes.largest(jnp.abs(self.mean(term.advantages)) > 2 * floor, 0)
+
+    def leads(self, term: Term) -> Float[Array, "S A L"]:
+        """How far each action is ahead of the policy.
+
+        A settled residual is left out: the policy's rounding would swamp a smaller action's.
+        """
+        return jnp.where(self.settled(term), term.advantages, self.gaps(term.advantages))
+
+    def step_error(self, term: Term) -> Float[Array, "S L"]:
+        """A change in each state's reward that would make `term` exact."""
+        return self.rounding * self.mean(term.size) + jnp.abs(self.mean(term.advantages))
+
+    def error_bound(self, step_error: Float[Array, "S L"]) -> Float[Array, "S L"]:
+        """The most that errors of this size in the rewards can move the bias."""
+        total = self.structure.until_anchor(step_error + self.structure.limit(step_error))
+        return total + self.structure.limit(total)
+
+    def noise(
+        self, term: Term, class_error: Float[Array, "S L"], wanted: Bool[Array, "S A L"]
+    ) -> tuple[Float[Array, "S A L"], Float[Array, "S L"]]:
+        """How far rounding may have moved the `wanted` leads, and the values.
+
+        Errors in one state reach the others along the chain. Where that could decide a comparison,
+        it is measured on *probes*: errors of the right size with fixed signs. `class_error` is
+        that of the values that the term was given in each closed class.
+        """
+        structure, step_error = self.structure, self.step_error(term)
+        unresolved = step_error + self.rounding * jnp.abs(term.values)
+        local = self.rounding * term.size + jnp.where(self.settled(term), 0, unresolved)[:, None]
+        signs = np.random.default_rng(0).uniform(-2, 2, (_NUM_PROBES, len(step_error), 1))
+        signs[0] = 1
+
+        def probe(index: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+            sign = jnp.asarray(signs, local.dtype)[index]
+            mean, values = structure.split(sign * step_error)
+            # An error in a class's gain moves the whole class alike, and is all that moves it.
+            values = jnp.where(structure.recurrent & (class_error > 0), 0, values)
+            values += structure.at_anchor(sign * class_error)
+            moved = jnp.abs(self.drift(values)[0]) + jnp.abs(mean)[:, None]
+            return jnp.maximum(found[0], moved), jnp.maximum(found[1], jnp.abs(values))
+
+        most = 4 * lanes.peak(self.error_bound(step_error) + step_error + class_error)
+        close = wanted & (jnp.abs(self.leads(term)) <= local + most)
+        count = jnp.where(close.any(), _NUM_PROBES, 0).astype(jnp.int32)
+        nothing = jnp.zeros_like(local), jnp.zeros_like(step_error)
+        carried, value_noise = lax.fori_loop(jnp.int32(0), count, probe, nothing)
+        return local + carried, value_noise
+
+
+class LongRun(NamedTuple):
+    """What a policy earns without discounting."""
+
+    gain: Float[Array, "S ..."]
+    gain_error: Float[Array, "S ..."]
+    bias: Float[Array, "S ..."]
+    delay: Float[Array, "S ..."]  # `-H @ bias`, for derivatives
+    excess: Float[Array, "S A ..."]  # `reward - gain + P @ bias - bias`
+    gain_gaps: Float[Array, "S A ..."]  # the gain after each action less the gain; 0 if a tie
+    gain_ahead: Float[Array, "S A ..."]  # the gain after each action; 0 if rounding explains it
+    idle: Bool[Array, "S ..."]  # the closed classes that never earn anything
+
+    @classmethod
+    def zeros(cls, like: Float[Array, "S A ..."]) -> "LongRun":
+        table = jnp.zeros(like.shape, like.dtype)
+        vector = table[:, 0]
+        return cls(vector, vector, vector, vector, table, table, table, vector != 0)
+
+    @property
+    def terms(self) -> Float[Array, "3 S ..."]:
+        return jnp.stack([self.gain, self.bias, self.delay])
+
+
+def summarise(expansion: Expansion, gain: Gain, bias: Term, gain_gaps: Array) -> LongRun:
+    structure, transitions = expansion.structure, expansion.transitions
+    ahead = transitions.expect(gain.values)
+    possible = (jnp.abs(ahead) > transitions.expect(gain.error)) & ~expansion.terminal[:, None]
+    lost = structure.out_of_range().any(0)
+    return LongRun(
+        gain=jnp.where(lost, jnp.nan, gain.values),
+        gain_error=gain.error,
+        bias=jnp.where(lost, jnp.nan, bias.values),
+        delay=-structure.split(bias.values)[1],
+        excess=expansion.gaps(bias.advantages),
+        gain_gaps=gain_gaps,
+        gain_ahead=jnp.where(possible, ahead, 0),
+        idle=structure.recurrent & (gain.centred_error == 0) & (gain.values == 0),
+    )
+
+
+def evaluate(
+    transitions: Transitions,
+    rewards: Rewards,
+    terminal: Bool[Array, "S L"],
+    policy: Array,
+    bonus: Float[Array, "S L"] | None,
+    *,
+    num_lanes: int,
+) -> LongRun:
+    expansion = Expansion.of(transitions, terminal, policy)
+    gain = lanes.widen(expansion.gain(rewards, bonus), num_lanes)
+    by_gain = expansion.refine(gain.as_term())
+    gaps = expansion.leads(by_gain)
+    noise, _ = expansion.noise(by_gain, gain.centred_error, gaps != 0)
+    gaps = jnp.where(jnp.abs(gaps) > noise, gaps, 0)
+    result = summarise(expansion, gain, expansion.refine(gain.excess), gaps)
+    return result if bonus is None else result._replace(excess=result.excess - bonus[:, None])

@@ -1,0 +1,121 @@
+"""The long-run reward per step, of a given policy and of the best one."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmdp.core import limit
+from jaxmdp.core.batching import over_batch
+from jaxmdp.core.implicit import Equation
+from jaxmdp.core.long_run import gain_and_bias
+from jaxmdp.evaluation import for_policy
+from jaxmdp.inputs import nan_unless
+from jaxmdp.model import MDP, as_process, require_model, signed
+from jaxmdp.solvers import newton, undiscounted
+from jaxmdp.solvers.solution import Status
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AverageReward:
+    """What a policy earns in the long run, after the model's batch axes. Costs, if it holds costs.
+
+    Attributes:
+        gain: The reward per step from each state.
+        bias: The total reward beyond the gain from each state. Its own long-run mean is 0.
+    """
+
+    gain: Float[Array, "*batch S"]
+    bias: Float[Array, "*batch S"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AverageSolution(AverageReward):
+    """The best gain, and the best bias of the policies that earn it.
+
+    Attributes:
+        actions: A policy that earns both.
+        optimal_actions: Every action that some such policy takes.
+        error_bound: An upper bound on the largest absolute error in `gain`.
+        iterations: How many times every action was backed up.
+        status: A `Status`.
+    """
+
+    actions: Int[Array, "*batch S"]
+    optimal_actions: Bool[Array, "*batch S A"]
+    error_bound: Float[Array, "*batch"]
+    iterations: Int[Array, "*batch"]
+    status: Int[Array, "*batch"]
+
+    @property
+    def policy(self) -> Float[Array, "*batch S A"]:
+        """`actions` as probabilities."""
+        policy = jax.nn.one_hot(self.actions, self.optimal_actions.shape[-1], dtype=self.gain.dtype)
+        return jnp.where(self.actions[..., None] < 0, jnp.nan, policy)
+
+    @property
+    def converged(self) -> Bool[Array, "*batch"]:
+        return self.status == Status.CONVERGED.value
+
+
+def evaluate_average(mdp: MDP, policy: Any = None, *, temperature: Any = 0.0) -> AverageReward:
+    """The gain and bias of a policy, which may be periodic or have several closed classes.
+
+    Both are differentiable in the model, the policy and the temperature.
+
+    Args:
+        mdp: A model or a batch of them. Its discount is ignored, and terminal states earn 0.
+        policy: `[S]` actions or `[S, A]` probabilities. A model with one action needs none.
+        temperature: Each step also earns this times the policy's entropy, or costs that less.
+
+    >>> import jaxmdp
+    >>> seesaw = jaxmdp.reward_process([[0, 1], [1, 0]], reward=[4, 0], discount=1)
+    >>> result = evaluate_average(seesaw)
+    >>> print(result.gain, result.bias)
+    [2. 2.] [ 1. -1.]
+    """
+    return for_policy(_earned, mdp, policy, temperature)
+
+
+def _earned(mdp: MDP, equation: Equation) -> AverageReward:
+    gain, bias = gain_and_bias(equation, limit.long_run(equation).terms)
+    return AverageReward(signed(mdp, gain), signed(mdp, bias))
+
+
+def solve_average(mdp: MDP, *, max_iterations: Any = None) -> AverageSolution:
+    """Finds a policy with the highest gain in every state and, among those, the highest bias.
+
+    Gain and bias are differentiable in the model, through the returned policy.
+
+    Args:
+        mdp: A model or a batch of them. Its discount is ignored, and terminal states earn 0.
+        max_iterations: A limit on `AverageSolution.iterations`. By default there is none.
+    """
+    require_model(mdp)
+    limits, _ = newton.options(mdp, "auto", None, max_iterations, None)
+    return _solve_batch(mdp, limits)
+
+
+@jax.jit
+def _solve_batch(mdp: MDP, limits: newton.Limits) -> AverageSolution:
+    def one(mdp: MDP) -> AverageSolution:
+        process = as_process(mdp)
+        start = undiscounted.approach(process, jnp.bool_(True), "auto", limits, None, mdp._valid)
+        best = undiscounted.finish(process, jnp.bool_(True), limits, start)
+        gain, bias = gain_and_bias(Equation(process, best.actions), best.long_run.terms)
+        valid = best.status != Status.INVALID.value
+        return AverageSolution(
+            gain=signed(mdp, gain) * nan_unless(valid),
+            bias=signed(mdp, bias) * nan_unless(valid),
+            actions=jnp.where(valid, best.actions, -1),
+            optimal_actions=best.optimal_actions & valid,
+            error_bound=best.gain_bound * nan_unless(valid),
+            iterations=best.iterations,
+            status=best.status,
+        )
+
+    return over_batch(one, len(mdp.batch_shape))(mdp)

@@ -1,0 +1,101 @@
+"""What discount 1 and average reward share: the policy with the best gain and then the best bias.
+
+A discounted solve gets close cheaply, and exact steps without discounting finish the job.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmdp.core import bias_iteration, detours, lanes
+from jaxmdp.core.batching import scheduled
+from jaxmdp.core.expansion import LongRun
+from jaxmdp.core.gate import if_needed
+from jaxmdp.core.greedy import Maximum
+from jaxmdp.core.iteration import NO_LIMIT, Method
+from jaxmdp.core.process import Process
+from jaxmdp.solvers import newton
+from jaxmdp.solvers.solution import Status
+
+# The smallest leak that discounted solving is built for, and one that sweeps alone can afford.
+_LEAK, _LEAK_FOR_SWEEPS = 1e-4, 1e-2
+# The relative accuracy that exact steps can be trusted for, in units of `eps`.
+_ATTAINABLE = 32
+
+_optimise = scheduled(bias_iteration.optimise)
+_escaping = scheduled(detours.escaping)
+
+
+class Best(NamedTuple):
+    """One model's optimum, without derivatives."""
+
+    long_run: LongRun
+    actions: Int[Array, "S"]
+    optimal_actions: Bool[Array, "S A"]
+    gain_bound: Float[Array, ""]
+    bias_bound: Float[Array, ""]  # for the states without a gain
+    iterations: Int[Array, ""]
+    status: Int[Array, ""]
+
+
+def approach(
+    process: Process,
+    applies: Bool[Array, ""],
+    method: Method,
+    limits: newton.Limits,
+    warm_start: Float[Array, "S"] | None,
+    valid: Bool[Array, ""],
+) -> newton.Optimum:
+    """Solves a model at a discount just below 1 if that `applies`, and otherwise at its own."""
+    discounting = process.discounting
+    leak = _LEAK if method in ("auto", "policy_iteration") else _LEAK_FOR_SWEEPS
+    nearby = discounting._replace(
+        discount=jnp.where(applies, 1 - leak, discounting.discount),
+        leak=jnp.where(applies, leak, discounting.leak),
+    )
+    process = process._replace(discounting=nearby)
+    return newton.settle(process, Maximum(), method, limits, warm_start, valid)
+
+
+def finish(
+    process: Process, applies: Bool[Array, ""], limits: newton.Limits, start: newton.Optimum
+) -> Best:
+    """Improves on `start` until it is optimal. Gives zeros, for no work, unless that `applies`."""
+    transition, rewards, discounting = lax.stop_gradient(process)
+    valid = start.status != Status.INVALID.value
+    allowed = jnp.minimum(limits.iterations, NO_LIMIT).astype(jnp.int32)
+    # Evaluating the last policy is no further backup, so it is never cut.
+    steps = jnp.where(applies & valid, jnp.maximum(allowed - start.iterations, 0) + 1, 0)
+    found = if_needed(
+        steps > 0,
+        lambda: _optimise(transition, rewards, discounting.terminal, start.actions, steps),
+        bias_iteration.Optimum.zeros(rewards.mean),
+    )
+    sure = found.lasting | found.passing
+    escapes = if_needed(
+        (found.tied & ~sure).any(),
+        lambda: _escaping(transition, discounting.terminal, found.tied, found.lasting),
+        sure,
+    )
+
+    long_run = found.long_run
+    bias_bound = lanes.peak(jnp.where(long_run.gain == 0, found.error, 0))
+    precise = limits.rtol >= _ATTAINABLE * jnp.finfo(bias_bound.dtype).eps
+    precise |= bias_bound <= limits.rtol * lanes.peak(
+        jnp.where(long_run.gain == 0, long_run.bias, 0)
+    )
+    iterations = start.iterations + found.steps - 1
+    out_of_time = ~found.finished & (iterations >= allowed)
+    failure = jnp.where(out_of_time, Status.MAX_ITERATIONS.value, Status.PRECISION_LIMIT.value)
+    status = jnp.where(found.accurate & precise, Status.CONVERGED.value, failure)
+    return Best(
+        long_run=long_run,
+        actions=found.actions,
+        optimal_actions=sure | escapes,
+        gain_bound=jnp.where(found.accurate, found.gain_error, jnp.inf),
+        bias_bound=jnp.where(found.accurate, bias_bound, jnp.inf),
+        iterations=iterations,
+        status=jnp.where(valid, status, Status.INVALID.value).astype(jnp.int32),
+    )

@@ -1,0 +1,87 @@
+"""Gain and bias, against exact fractions and finite differences."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+
+from jaxmdp import MDP, Status
+from jaxmdp.solvers.average import evaluate_average, solve_average
+from tests import exact, models, reference
+
+
+def gain_and_bias(transition, reward, policy, temperature=0):
+    """For an aperiodic chain, from its powers."""
+    chain, policy = reference.chain(transition, policy)
+    paid = (policy * reward + temperature * scipy.special.entr(policy)).sum(1)
+    limiting = chain
+    for _ in range(40):
+        limiting = reference.distribution(limiting @ limiting)
+    gain = limiting @ paid
+    return gain, np.linalg.solve(np.eye(len(chain)) - chain + limiting, paid - gain)
+
+
+@pytest.mark.parametrize(("unit", "offset"), [(0.1, 0), (1, 1e6)])
+def test_optimum_of_all_policies(unit, offset):
+    counts, reward, gain, bias, policies = exact.solved()
+    costs = MDP(counts / exact.PARTS, -(unit * reward + offset), 0.5, minimize=True)
+    solution = jax.device_get(solve_average(costs))
+    assert solution.converged.all()
+    np.testing.assert_allclose(-solution.gain, unit * gain + offset, 1e-6, 1e-6 * unit)
+    assert (np.abs(solution.gain + (unit * gain + offset)).max(1) <= solution.error_bound).all()
+    np.testing.assert_allclose(-solution.bias, unit * bias, 1e-5, 1e-5 * unit)
+    exact.assert_optimal(solution, policies)
+
+
+def test_bad_members_and_iteration_limits():
+    counts, reward, *_ = exact.solved()
+    cost = np.float32(-reward)
+    cost[3, 0, 0] = np.nan
+    mdps = jax.jit(lambda cost: MDP(counts / exact.PARTS, cost, 0.5, minimize=True))(cost)
+    solution = jax.device_get(solve_average(mdps, max_iterations=1))
+    assert np.flatnonzero(solution.status == Status.INVALID).tolist() == [3]
+    assert np.flatnonzero(np.isnan(solution.gain).any(1)).tolist() == [3]
+    assert (solution.actions[3] == -1).all()
+    assert (solution.iterations <= 1).all()
+    assert (solution.status == Status.MAX_ITERATIONS).any()
+    errors = np.abs(solution.gain + exact.solved()[2]).max(1)
+    assert np.delete(errors <= solution.error_bound, 3).all()
+
+
+def test_larger_models_however_they_mix(rng):
+    transition, reward = models.assorted(rng, 24, 3, np.float32, each=1)
+    transition = (transition + np.eye(24, dtype=np.float32)[:, None] / 4) / 1.25
+    solution = jax.device_get(jax.jit(jax.vmap(solve_average))(MDP(transition, reward, 1)))
+    assert solution.converged.all()
+    for i, model in enumerate(zip(transition, reward, strict=True)):
+        gain, bias = gain_and_bias(*model, solution.actions[i])
+        assert reference.relative_error(solution.gain[i], gain) < 1e-5
+        assert reference.relative_error(solution.bias[i], bias) < 1e-5
+        ahead = reference.distribution(model[0]) @ np.stack([gain, bias], 1)
+        assert (ahead[..., 0] <= gain[:, None] + 1e-6).all()
+        keeps_gain = ahead[..., 0] >= gain[:, None] - 1e-12
+        assert (model[1] + ahead[..., 1] <= (gain + bias)[:, None] + 1e-5)[keeps_gain].all()
+
+
+def test_derivatives_with_two_closed_classes(float64, rng):
+    group = np.arange(6) % 3
+    linked = ((group[:, None] == group) | (group[:, None] == 2))[:, None]
+    tables, rewards, logits = (rng.normal(size=(2, 6, 2, *more)) for more in ((6,), (), ()))
+    weights = rng.normal(size=(2, 6))
+
+    def model(t, numpy):
+        transition = numpy.exp(tables[0] + t * tables[1]) * (1.0 * linked)
+        policy = numpy.exp(logits[0] + t * logits[1])
+        transition, policy = (x / x.sum(-1, keepdims=True) for x in (transition, policy))
+        return transition, rewards[0] + t * rewards[1], policy, 0.5 + t
+
+    def ours(t):
+        transition, reward, policy, temperature = model(t, jnp)
+        result = evaluate_average(MDP(transition, reward, 1), policy, temperature=temperature)
+        return weights[0] @ result.gain**2 + weights[1] @ result.bias**2
+
+    def by_hand(t):
+        return (weights * np.square(gain_and_bias(*model(t, np)))).sum()
+
+    exact.assert_derivatives(ours, by_hand)

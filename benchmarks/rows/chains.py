@@ -1,0 +1,58 @@
+"""Stationary distributions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import peers
+from benchmarks.timing import Contender
+from benchmarks.workloads import SAMPLE, Row, Settings, keys
+from jaxmdp import chains, problems
+from tests import reference
+
+
+def _by_linear_solve(matrix: Any, arrays: Any = jnp) -> Any:
+    """The usual way, which is right only for a chain with one recurrent class."""
+    size = len(matrix)
+    return arrays.linalg.solve(arrays.eye(size) - matrix.T + 1 / size, arrays.full(size, 1 / size))
+
+
+def stationary(settings: Settings, size: int, states: int, slow: bool = False) -> Row:
+    """Rows are full. A `slow` chain is two halves that are seldom left."""
+    size *= settings.scale if size > 1 else 1
+    states = round(states * settings.scale**0.5) if size == 1 else states
+    matrices = problems.dirichlet(keys(size), states, 1).transition.reshape(size, states, states)
+    if slow:
+        half = jnp.arange(states) < states // 2
+        matrices *= jnp.where(half[:, None] == half, 1, 1e-3)
+        matrices /= matrices.sum(-1, keepdims=True)
+    sample = reference.distribution(np.float64(matrices[:SAMPLE]))
+    by_hand = jax.jit(jax.vmap(_by_linear_solve))
+    others = [Contender("plain JAX", lambda: by_hand(matrices))]
+    if peers.installed("quantecon"):
+        from quantecon import MarkovChain
+
+        # A chain caches its answer, so each run needs new ones. Making them is not timed.
+        fresh: list[MarkovChain] = []
+
+        def prepare() -> None:
+            fresh[:] = map(MarkovChain, sample)
+
+        def run() -> list[np.ndarray]:
+            return [chain.stationary_distributions[0] for chain in fresh]
+
+        others.append(Contender("quantecon", run, scale=size / len(sample), prepare=prepare))
+    ours = Contender("stationary_distribution", lambda: chains.stationary_distribution(matrices))
+    title = f"stationary: {size:,} x {states:,}{', slow mixing' * slow}"
+    return Row(title, [ours], others, [_by_linear_solve(matrix, np) for matrix in sample])
+
+
+ROWS: dict[str, Callable[[Settings], Row]] = {
+    "stationary/8": lambda settings: stationary(settings, 65_536, 8),
+    "stationary/32": lambda settings: stationary(settings, 4096, 32),
+    "stationary/large": lambda settings: stationary(settings, 1, 2000),
+    "stationary/slow": lambda settings: stationary(settings, 1, 2000, slow=True),
+}

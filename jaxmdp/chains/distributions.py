@@ -1,0 +1,155 @@
+"""Where a chain is after some steps, where it settles, and how long that takes."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxmdp import inputs
+from jaxmdp.chains.arguments import (
+    Matrix,
+    as_chain,
+    as_matrices,
+    as_start,
+    for_each,
+    marked,
+    start_of,
+)
+from jaxmdp.chains.classes import membership, periods, recurrent_labels
+from jaxmdp.core import lanes
+from jaxmdp.core.process import default_rtol
+from jaxmdp.core.products import dot, matmul
+
+# Squaring a matrix takes about as long as one product with a vector for every this many states.
+_STATES_PER_PRODUCT = 8
+# The mixing time is found a digit at a time. Wider digits need fewer squarings but more trials.
+_DIGIT_BITS = 3
+# Float32 can still count this far.
+_MAX_SQUARINGS = 120
+
+
+def distribution_after(
+    transition: Any, steps: int, initial: Any = None
+) -> Float[Array, "*batch S"]:
+    """The distribution after `steps` steps from `initial`, which is uniform by default.
+
+    The cost grows with the logarithm of `steps`.
+
+    >>> print(distribution_after([[0.5, 0.5], [0, 1]], 2, initial=[1, 0]))
+    [0.25 0.75]
+    """
+    transition, steps = as_matrices(transition), inputs.count("steps", steps, minimum=0)
+    return for_each(_after, transition, as_start(transition, initial), steps=steps)
+
+
+def stationary_distribution(transition: Any, initial: Any = None) -> Float[Array, "*batch S"]:
+    """The long-run share of time in each state, from `initial`, which is uniform by default.
+
+    This exists for periodic and reducible chains too. The start matters only if there are several
+    recurrent classes.
+
+    >>> print(stationary_distribution([[0, 1], [1, 0]]))
+    [0.5 0.5]
+    """
+    transition = as_matrices(transition)
+    return for_each(_stationary, transition, as_start(transition, initial))
+
+
+def stationary_distributions(transition: Any) -> Float[Array, "*batch S S"]:
+    """Row `k` is the stationary distribution of recurrent class `k`. The rows left over are 0.
+
+    Classes are numbered as by `recurrent_classes`.
+    """
+    return for_each(_each_stationary, as_matrices(transition))
+
+
+def mixing_time(transition: Any, tolerance: Any = 0.25) -> Float[Array, "*batch"]:
+    """The fewest steps that bring every start within `tolerance` of the stationary distribution.
+
+    Distance is total variation, and `tolerance` is at most 0.5. The result is a float, which is
+    infinite if the chain has several recurrent classes or a periodic one. It has no derivative.
+    """
+    transition = as_matrices(transition)
+    tolerance = inputs.bounded("tolerance", tolerance, default_rtol(transition.dtype), 0.5)
+    tolerance = inputs.with_batch("tolerance", tolerance, transition.shape[:-2], ())
+    return for_each(_mixing, transition, inputs.on_device("tolerance", tolerance, transition.dtype))
+
+
+def _rescaled(rows: Array) -> Array:
+    """Rounding in a sum would otherwise compound with every step."""
+    total = lanes.total(rows, -1)[..., None]
+    return rows / jnp.where(total > 0, total, 1)
+
+
+def _then(first: Matrix, second: Matrix) -> Matrix:
+    return _rescaled(matmul(first, second))
+
+
+def _after(matrix: Matrix, initial: Array | None, steps: int) -> Float[Array, "S"]:
+    mass, valid = start_of(matrix, initial)
+    odd = []
+    while steps > max(1, 2 * len(matrix) // _STATES_PER_PRODUCT):
+        steps, bit = divmod(steps, 2)
+        odd.append(bit == 1)
+
+    def halve(carry: tuple[Array, Array], odd: Array) -> tuple[tuple[Array, Array], None]:
+        mass, power = carry
+        return (jnp.where(odd, dot(power, mass, (0, 0)), mass), _then(power, power)), None
+
+    (mass, power), _ = lax.scan(halve, (mass, matrix), jnp.array(odd, bool))
+    mass = lax.fori_loop(0, steps, lambda _, mass: dot(power, mass, (0, 0)), mass)
+    return marked(_rescaled(mass), valid)
+
+
+def _stationary(matrix: Matrix, initial: Array | None = None) -> Float[Array, "S"]:
+    start, valid = start_of(matrix, initial)
+    return marked(as_chain(matrix).distribution(start), valid)
+
+
+def _each_stationary(matrix: Matrix) -> Matrix:
+    labels = recurrent_labels(matrix)
+    mass = as_chain(matrix).distribution((labels >= 0).astype(matrix.dtype))
+    return _rescaled(jnp.where(membership(labels).T, mass[None], 0))
+
+
+def _mixing(matrix: Matrix, tolerance: Array) -> Float[Array, ""]:
+    matrix, tolerance = lax.stop_gradient((matrix, tolerance))
+    reach, recurrent = as_chain(matrix).classes()
+    settles = (~recurrent | (reach.all(0) & (periods(matrix, reach) == 1))).all()
+    limit = _stationary(matrix)
+
+    def is_far(power: Matrix) -> Array:
+        distance = lanes.largest(lanes.total(jnp.abs(power - limit[None]), 1), 0) / 2
+        return settles & (distance > tolerance)
+
+    def square(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        power, count = carry
+        return _then(power, power), count + 1
+
+    def add_digit(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """Takes all the strides of one length after which some start is still far."""
+        far, steps, place = carry
+        count = _DIGIT_BITS * place
+        stride, _ = lax.while_loop(lambda c: c[1] < count, square, (matrix, jnp.int32(0)))
+
+        def advance(trial: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            _, further, digit = trial
+            return further, _then(further, stride), digit + 1
+
+        start = far, _then(far, stride), jnp.zeros_like(steps)
+        far, _, digit = lax.while_loop(
+            lambda trial: is_far(trial[1]) & (trial[2] < 2**_DIGIT_BITS), advance, start
+        )
+        return far, steps * 2**_DIGIT_BITS + digit, place - 1
+
+    # Distance never grows. Keeping every square for a bisection would take too much memory.
+    mixed, count = lax.while_loop(
+        lambda carry: is_far(carry[0]) & (carry[1] < _MAX_SQUARINGS), square, (matrix, jnp.int32(0))
+    )
+    valid = (tolerance >= default_rtol(matrix.dtype)) & (tolerance <= 0.5)
+    valid &= ~is_far(mixed) & ~(settles & jnp.isnan(limit).any())
+    stay = jnp.eye(len(matrix), dtype=matrix.dtype)
+    start = stay, jnp.zeros((), matrix.dtype), jnp.where(valid, count - 1, -1) // _DIGIT_BITS
+    _, steps, _ = lax.while_loop(lambda carry: carry[2] >= 0, add_digit, start)
+    return marked(jnp.where(settles, steps + is_far(stay).astype(steps.dtype), jnp.inf), valid)

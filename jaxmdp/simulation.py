@@ -79,11 +79,21 @@ def simulate(
     """
     require_model(mdp)
     key, steps = as_keys(key, mdp.batch_shape), inputs.count("steps", steps, minimum=0)
-    require_room("trajectory", (*key.shape, steps, _ARRAYS_PER_STEP), mdp.dtype)
+    require_steps(key.shape, steps, mdp.dtype)
     state = None if state is None else indices("state", state, mdp.num_states, key.shape)
-    varying = policy is not None and _has_steps(mdp, inputs.numbers("policy", policy), steps)
-    policy = _checked_plan(mdp, policy, steps) if varying else checked_policy(mdp, policy)
+    policy, varying = checked_plan(mdp, policy, steps)
     return _simulate(key, state, mdp, policy, steps, varying)
+
+
+def require_steps(runs: inputs.Shape, steps: int, dtype: np.dtype) -> None:
+    """Refuses more trajectories than would fit in memory."""
+    require_room("trajectory", (*runs, steps, _ARRAYS_PER_STEP), dtype)
+
+
+def checked_plan(mdp: MDP, policy: Any, steps: int) -> tuple[Array, bool]:
+    """`checked_policy` for one that may have a step axis, and whether it has."""
+    varying = policy is not None and _has_steps(mdp, inputs.numbers("policy", policy), steps)
+    return _checked_plan(mdp, policy, steps) if varying else checked_policy(mdp, policy), varying
 
 
 def _has_steps(mdp: MDP, policy: Any, steps: int) -> bool:

@@ -8,6 +8,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
+from jaxmdp.core import lanes
+
 # Probabilities are rounded to whole tickets. Unlike floats these add up exactly in any order, so
 # an outcome of probability 0 holds none, and a rare one is as likely at either end of its row.
 _TICKETS = np.uint32(2**31)
@@ -18,15 +20,17 @@ def tickets(key: PRNGKeyArray, *shape: int) -> UInt32[Array, "..."]:
     return jax.random.bits(key, shape, jnp.uint32) >> 1
 
 
-def fraction(ticket: UInt32[Array, "..."], dtype: jnp.dtype) -> Float[Array, "..."]:
-    """A ticket as a uniform number in `[0, 1)`, of few enough digits never to round up to 1."""
-    digits = np.finfo(np.float32).nmant
-    return (ticket // (_TICKETS >> np.uint32(digits))).astype(dtype) / 2**digits
-
-
 def entry(table: Array, *index: Int[Array, "..."]) -> Array:
     """`table[index]`, without the cost of checking indices that are known to be in range."""
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _running_totals(rows: Array) -> Array:
+    size = rows.shape[-1]
+    if size > lanes.SHORT_AXIS:
+        return lax.cumsum(rows, rows.ndim - 1)
+    earlier = jnp.broadcast_to(np.tri(size, dtype=bool), (*rows.shape, size))
+    return lanes.total(jnp.where(earlier, rows[..., None, :], 0), -1)
 
 
 class Lottery(NamedTuple):
@@ -37,7 +41,7 @@ class Lottery(NamedTuple):
     @classmethod
     def of(cls, rows: Float[Array, "*rows N"]) -> Self:
         held = jnp.round(lax.stop_gradient(rows) * float(_TICKETS)).astype(jnp.uint32)
-        edges = jnp.cumsum(held, -1, jnp.uint32)
+        edges = _running_totals(held)
         # Rounding leaves a few tickets too many or too few. Outcomes share them in proportion.
         total = edges[..., -1:]
         spare = (_TICKETS - total).astype(jnp.int32).astype(rows.dtype)

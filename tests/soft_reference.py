@@ -35,3 +35,15 @@ def soft_optimum(transition, reward, discount, temperature, prior=1.0, terminal=
             q_values = reward + discount * (transition @ values)
             return np.float64(values), np.float64(soft_maximum(q_values, temperature, prior)[1])
     raise AssertionError("The reference did not converge.")
+
+
+def backward_induction(transition, reward, discount, final, temperature=0, terminal=False):
+    """Values and log probabilities. `transition` and `reward` are lists, one for each step."""
+    live = ~np.broadcast_to(terminal, len(final))
+    values, log_policy = [live * np.longdouble(final)], []
+    for rows, paid in zip(transition[::-1], reward[::-1], strict=True):
+        q_values = paid + discount * (_wide(rows) @ values[-1])
+        best, logs = soft_maximum(q_values, temperature) if temperature else (q_values.max(1), 0)
+        values.append(live * best)
+        log_policy.append(logs)
+    return np.float64(values[::-1]), np.float64(log_policy[::-1])

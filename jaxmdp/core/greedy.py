@@ -78,9 +78,10 @@ class Softmax(NamedTuple):
         terms = self._terms(q_values)
         return (q_values - terms.best[:, None]) - (self.temperature * terms.log_total)[:, None]
 
-    def log_policy(self, q_values: Array) -> Array:
+    def values_and_log_policy(self, q_values: Array) -> tuple[Array, Array]:
         terms = self._terms(q_values)
-        return (terms.exponents - terms.log_total[:, None]) + self._log_prior
+        log_policy = (terms.exponents - terms.log_total[:, None]) + self._log_prior
+        return terms.best + self.temperature * terms.log_total, log_policy
 
     def scores(self, q_values: Array) -> Array:
         if self.prior is None:
@@ -96,6 +97,11 @@ class Softmax(NamedTuple):
     def rounding(table: Array) -> float:
         """The rounding of a step, relative to the entropy that it pays for."""
         return (4 + math.sqrt(table.shape[1])) * float(jnp.finfo(table.dtype).eps)
+
+    def worst_rounding(self, table: Array) -> Array:
+        """The most that `Choice.rounding` can be in any state, whatever the Q-values."""
+        surprise = math.log(table.shape[1]) + lanes.best(jnp.zeros_like(table) - self._log_prior)
+        return 2 * self.rounding(table) * lanes.largest(self.temperature * surprise, 0)
 
     def bonus(self, log_policy: Array) -> Array:
         """What each action earns on top of its reward for being unlikely."""

@@ -123,7 +123,7 @@ def _solve_lanes(
     log_policy, greedy_noise, greedy_rtol = None, jnp.zeros_like(leak), 0.0
     if isinstance(greedy, Softmax) and estimate.choice is not None:
         depth = -2 * math.log(eps) * greedy.temperature[:, None]
-        log_policy = greedy.log_policy(estimate.q_values)
+        _, log_policy = greedy.values_and_log_policy(estimate.q_values)
         greedy_noise = 4 * lanes.peak(estimate.choice.rounding)
         greedy_rtol = 2 * greedy.rounding(gaps)
 

@@ -53,8 +53,7 @@ class Solution:
     @property
     def policy(self) -> Float[Array, "*batch S A"]:
         """`actions` as probabilities."""
-        policy = jax.nn.one_hot(self.actions, self.advantages.shape[-1], dtype=self.values.dtype)
-        return jnp.where(self.actions[..., None] < 0, jnp.nan, policy)
+        return _certain(self.actions, self.advantages.shape[-1], self.values.dtype)
 
     @property
     def converged(self) -> Bool[Array, "*batch"]:
@@ -76,3 +75,44 @@ class SoftSolution(Solution):
     def policy(self) -> Float[Array, "*batch S A"]:
         """The probability of each action."""
         return jnp.exp(self.log_policy)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FiniteHorizonSolution:
+    """Optimal values and actions for each of `T` steps, after the model's batch axes.
+
+    Attributes:
+        values: The optimal value of each state before each step, and then the final values.
+        actions: One optimal action for each step and state, or a soft policy's likeliest.
+        error_bound: An upper bound on the largest absolute error in `values`. It may be loose.
+        status: A `Status`.
+    """
+
+    values: Float[Array, "*batch T+1 S"]
+    actions: Int[Array, "*batch T S"]
+    error_bound: Float[Array, "*batch"]
+    status: Int[Array, "*batch"]
+    _log_policy: Float[Array, "*batch T S A"] | None  # a hard policy is made on demand
+    num_actions: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def policy(self) -> Float[Array, "*batch T S A"]:
+        """The probability of each action."""
+        if self._log_policy is None:
+            return _certain(self.actions, self.num_actions, self.values.dtype)
+        return jnp.exp(self._log_policy)
+
+    @property
+    def log_policy(self) -> Float[Array, "*batch T S A"]:
+        """The logarithm of `policy`, accurate even where that underflows."""
+        return jnp.log(self.policy) if self._log_policy is None else self._log_policy
+
+    @property
+    def converged(self) -> Bool[Array, "*batch"]:
+        return self.status == Status.CONVERGED.value
+
+
+def _certain(actions: Int[Array, "..."], num_actions: int, dtype: jnp.dtype) -> Array:
+    policy = jax.nn.one_hot(actions, num_actions, dtype=dtype)
+    return jnp.where(actions[..., None] < 0, jnp.nan, policy)

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxmdp import MDP, Status
-from jaxmdp.solvers.soft import solve_soft
+from jaxmdp import MDP, Status, solve_soft
 from tests import models, reference
 from tests.reference import RTOL, relative_error
 from tests.soft_reference import soft_optimum

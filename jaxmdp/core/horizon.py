@@ -120,7 +120,9 @@ def _earned(process: Process, rule: Rule, later: tuple[Array, Array], decision: 
 def _policy(process: Process, rule: Rule, decision: Any) -> Float[Array, "S A"]:
     if isinstance(rule, Follow):
         return _weights(rule.policy, process.rewards.mean)
-    return _weights(decision if isinstance(rule, Maximum) else jnp.exp(decision), process.rewards.mean)
+    return _weights(
+        decision if isinstance(rule, Maximum) else jnp.exp(decision), process.rewards.mean
+    )
 
 
 def _split(problem: Problem) -> tuple[tuple[Any, Any], tuple[Any, Any]]:

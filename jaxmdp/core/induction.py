@@ -92,8 +92,8 @@ class _Progress(NamedTuple):
     largest: Float[Array, "L"]  # absolute value so far
     rounding: Float[Array, "L"]  # an estimate of what the steps have added so far
     error_bound: Float[Array, "L"]
-    trend: Float[Array, "L"]  # the next change in the level
-    doubt: Float[Array, "L"]  # bounds how far any state's next change is from that
+    rate: Float[Array, "L"]  # what further steps would add to the level, before discounting
+    doubt: Float[Array, "L"]  # bounds the error in that, for any state
     settled: Bool[Array, "L"]
 
 
@@ -164,11 +164,13 @@ class Induction(NamedTuple):
 
         low, high = lanes.extremes(block.change)
         middle = jnp.where(self.floating, (low + high) / 2, 0)
-        trend = (block.rate - leak * level.high) + discount * middle
+        rate = block.rate + discount * middle
         reach = discounted_count(jnp.maximum(remaining, 1), leak)
         lowest, highest = lanes.extremes(deviation.high)
-        largest = jnp.maximum(state.largest, jnp.maximum(level.high + highest, -level.high - lowest))
-        first = level.high + trend * reach
+        largest = jnp.maximum(
+            state.largest, jnp.maximum(level.high + highest, -level.high - lowest)
+        )
+        first = level.high + (rate - leak * level.high) * reach
         eventual = jnp.maximum(largest, jnp.maximum(first + highest, -first - lowest))
         settled = ~(high - low > rtol * jnp.minimum(eventual / (4 * reach), scale))
 
@@ -183,7 +185,7 @@ class Induction(NamedTuple):
             largest=largest,
             rounding=decay * state.rounding + 2 * eps * (steps - 1) * block.size,
             error_bound=state.error_bound + steps * step_error,
-            trend=trend,
+            rate=rate,
             doubt=(high - low) + step_error,
             settled=settled & (not isinstance(self.rule, Schedule)),
         )
@@ -204,7 +206,9 @@ class Induction(NamedTuple):
 
         earned = (Maximum() if isinstance(rule, Softmax) else rule).values(self.rewards.mean)
         offset, bank = common_part(earned), jnp.where(state.bankable, deviation.high, 0)
-        reward = lanes.when(bank != 0, deposit, lanes.widen(self.rewards.minus(offset), bank.shape[1]))
+        reward = lanes.when(
+            bank != 0, deposit, lanes.widen(self.rewards.minus(offset), bank.shape[1])
+        )
         gain = common_part(rule.values(reward))
         reward = lanes.stored(reward - gain)
         trend = (offset - discounting.leak * level.high) + gain
@@ -251,7 +255,8 @@ class Induction(NamedTuple):
         levels, deviations, actions, log_policy = jax.tree.map(repeat_last, records)
         further = remaining - lax.broadcasted_iota(jnp.int32, (len(levels), 1), 0)
         counts = lanes.stored(jnp.where(further > 0, discounted_count(further, leak), 0))
-        levels = lanes.stored(jnp.where(valid, levels + state.trend * counts, jnp.nan))
+        decay = jnp.where(further > 0, jnp.exp(further.astype(leak.dtype) * jnp.log1p(-leak)), 1)
+        levels = lanes.stored(jnp.where(valid, decay * levels + state.rate * counts, jnp.nan))
         size = lanes.peak(levels) + lanes.peak(state.values.deviation.high) + state.largest
         return Plan(
             values=levels[:, None] + deviations,

@@ -13,7 +13,7 @@ from jaxmdp import inputs
 from jaxmdp.core.batching import over_batch
 from jaxmdp.core.memory import require_room
 from jaxmdp.model import MDP
-from jaxmdp.problems.random import as_keys
+from jaxmdp.problems.random import model_keys
 
 _MOVES = np.array([(-1, 0), (0, 1), (1, 0), (0, -1)])
 _FLOOR, _WALL, _START = ".", "#", "S"
@@ -112,7 +112,7 @@ def maze(
     inputs.scalar("wall_probability", wall_probability, 0, 1)
     inputs.scalar("slip", slip, 0, 1)
     size = height * width
-    keys = as_keys(key, (size, len(_MOVES), size))
+    keys = model_keys(key, (size, len(_MOVES), size))
     transition, terminal = _random_mazes(keys, (height, width), wall_probability, slip)
     reward = np.full(transition.shape[:-1], -1, transition.dtype)
     return MDP(transition, reward, discount, initial=np.arange(size) == 0, terminal=terminal)

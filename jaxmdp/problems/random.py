@@ -12,17 +12,13 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxmdp import inputs
 from jaxmdp.core.batching import over_batch
 from jaxmdp.core.memory import require_room
+from jaxmdp.keys import as_keys
 from jaxmdp.model import MDP
 
 
-def as_keys(key: PRNGKeyArray, transition_shape: inputs.Shape) -> PRNGKeyArray:
+def model_keys(key: PRNGKeyArray, transition_shape: inputs.Shape) -> PRNGKeyArray:
     """Accepts new and old keys, and refuses a batch that would not fit in memory."""
-    if not hasattr(key, "dtype") or not (
-        key.dtype == jnp.uint32 or jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    ):
-        raise ValueError(f"key is {key!r}, but must be a JAX key such as jax.random.key(0).")
-    if key.dtype == jnp.uint32:
-        key = jax.random.wrap_key_data(key)
+    key = as_keys(key)
     require_room("transition", key.shape + transition_shape, jnp.result_type(float))
     return key
 
@@ -39,7 +35,7 @@ def garnet(
     branching = inputs.count("branching", branching)
     if branching > num_states:
         raise ValueError(f"branching is {branching}, but there are only {num_states} states.")
-    transition, reward = _sample(as_keys(key, shape), _sparse_rows, shape, branching, None)
+    transition, reward = _sample(model_keys(key, shape), _sparse_rows, shape, branching, None)
     return MDP(transition, reward, discount)
 
 
@@ -56,7 +52,7 @@ def dirichlet(
     """
     shape = _shape(num_states, num_actions)
     inputs.scalar("concentration", concentration, 1e-30)
-    keys = as_keys(key, shape)
+    keys = model_keys(key, shape)
     if not inputs.is_traced(concentration) and concentration == 1:
         concentration = None
     transition, reward = _sample(keys, _dirichlet_rows, shape, None, concentration)

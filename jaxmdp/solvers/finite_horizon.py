@@ -78,7 +78,10 @@ def evaluate_finite_horizon(
     """
     horizon, batch = _checked_horizon(mdp, horizon, time_varying)
     require_room("The values", (*batch, horizon, mdp.num_states), mdp.dtype)
-    policy, temperature = _policy(mdp, policy, horizon, batch), _temperatures(mdp, temperature, batch)
+    policy, temperature = (
+        _policy(mdp, policy, horizon, batch),
+        _temperatures(mdp, temperature, batch),
+    )
     final_values = _final_values(mdp, final_values, batch)
     return _run_batch(_evaluate, horizon, len(batch), mdp, final_values, policy, temperature)
 
@@ -111,8 +114,14 @@ def _checked_horizon(mdp: MDP, horizon: Any, time_varying: bool) -> tuple[int, i
 
 def _temperatures(mdp: MDP, temperature: Any, batch: inputs.Shape) -> Array | None:
     """`as_temperature`, for one that may leave out the time axis alone."""
-    if batch and batch != mdp.batch_shape and jnp.shape(inputs.numbers("temperature", temperature)) == batch:
-        temperature = inputs.numbers("temperature", temperature)[..., None].repeat(mdp.batch_shape[-1], -1)
+    if (
+        batch
+        and batch != mdp.batch_shape
+        and jnp.shape(inputs.numbers("temperature", temperature)) == batch
+    ):
+        temperature = inputs.numbers("temperature", temperature)[..., None].repeat(
+            mdp.batch_shape[-1], -1
+        )
     return as_temperature(mdp, temperature)
 
 
@@ -125,7 +134,11 @@ def _final_values(mdp: MDP, values: Any, batch: inputs.Shape) -> Array | None:
 
 
 def _policy(mdp: MDP, policy: Any, horizon: int, batch: inputs.Shape) -> Follow | Schedule:
-    if batch == mdp.batch_shape and policy is not None and _has_steps(mdp, inputs.numbers("policy", policy), horizon):
+    if (
+        batch == mdp.batch_shape
+        and policy is not None
+        and _has_steps(mdp, inputs.numbers("policy", policy), horizon)
+    ):
         return Schedule(Follow(_checked_plan(mdp, policy, horizon), None))
     return Follow(checked_policy(mdp, policy), None)
 
@@ -191,7 +204,9 @@ def _solve(horizon: int, mdp: MDP, final_values: Any, *softness: Any) -> FiniteH
 
 
 def _evaluate(horizon: int, mdp: MDP, final_values: Any, *behaviour: Any) -> Array:
-    return signed(mdp, core.plan(_problem(_following, mdp, final_values, *behaviour), horizon).values)
+    return signed(
+        mdp, core.plan(_problem(_following, mdp, final_values, *behaviour), horizon).values
+    )
 
 
 def _occupancy(horizon: int, mdp: MDP, policy: Follow | Schedule) -> Array:

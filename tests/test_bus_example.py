@@ -23,7 +23,9 @@ def test_the_estimate_maximises_the_likelihood_and_its_errors_are_the_curvature(
 
     steps = 1e-3 * np.eye(2)
     gradient = [(loss(x) - loss(-x)) / 2e-3 for x in steps]
-    hessian = [[loss(x + y) - loss(x - y) - loss(y - x) + loss(-x - y) for x in steps] for y in steps]
+    hessian = [
+        [loss(x + y) - loss(x - y) - loss(y - x) + loss(-x - y) for x in steps] for y in steps
+    ]
     covariance = np.linalg.inv(np.array(hessian) / 4e-6)
     assert_allclose(example["loss"], loss(0), rtol=1e-5)
     assert (np.abs(covariance @ gradient) < 1e-3 * errors).all()

@@ -49,7 +49,8 @@ def inventory(
     require_room("transition", (size, size, size), jnp.result_type(float))
     stock = np.arange(size)
     fits = stock[:, None] + stock < size
-    return MDP(*_inventory(size, demand, *prices), discount, initial=stock == 0, action_mask=fits)
+    transition, reward = _inventory(size, demand, *prices)
+    return MDP(transition, reward, discount, initial=stock == 0, action_mask=fits)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -83,8 +84,8 @@ def bus_engine(
     increments = _distribution("increments", increments)
     costs = _scalars(replacement_cost=replacement_cost, maintenance_cost=maintenance_cost)
     require_room("transition", (size, 2, size), jnp.result_type(float))
-    new = np.arange(size) == 0
-    return MDP(*_bus_engine(size, increments, *costs), discount, initial=new, minimize=True)
+    transition, cost = _bus_engine(size, increments, *costs)
+    return MDP(transition, cost, discount, initial=np.arange(size) == 0, minimize=True)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -124,8 +125,10 @@ def car_rental(
     require_room("transition", (size**2, len(moves), size**2), jnp.result_type(float))
     first, second = np.divmod(np.arange(size**2), size)
     mornings = np.stack([first[:, None] - moves, second[:, None] + moves])
-    arrays = _car_rental(size, mornings.clip(0, size - 1), np.abs(moves), *rates, *prices)
-    return MDP(*arrays, discount, action_mask=(mornings >= 0).all(0))
+    transition, reward = _car_rental(
+        size, mornings.clip(0, size - 1), np.abs(moves), *rates, *prices
+    )
+    return MDP(transition, reward, discount, action_mask=(mornings >= 0).all(0))
 
 
 @functools.partial(jax.jit, static_argnums=0)

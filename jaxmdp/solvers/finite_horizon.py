@@ -18,7 +18,7 @@ from jaxmdp.core.process import Process, default_rtol
 from jaxmdp.evaluation import as_temperature
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process, require_model, signed
-from jaxmdp.simulation import _checked_plan, _has_steps, checked_policy
+from jaxmdp.simulation import checked_plan, checked_policy
 from jaxmdp.solvers.soft import as_prior, as_soft_process
 from jaxmdp.solvers.solution import FiniteHorizonSolution, Status
 
@@ -114,14 +114,9 @@ def _checked_horizon(mdp: MDP, horizon: Any, time_varying: bool) -> tuple[int, i
 
 def _temperatures(mdp: MDP, temperature: Any, batch: inputs.Shape) -> Array | None:
     """`as_temperature`, for one that may leave out the time axis alone."""
-    if (
-        batch
-        and batch != mdp.batch_shape
-        and jnp.shape(inputs.numbers("temperature", temperature)) == batch
-    ):
-        temperature = inputs.numbers("temperature", temperature)[..., None].repeat(
-            mdp.batch_shape[-1], -1
-        )
+    if batch and batch != mdp.batch_shape:
+        if (given := inputs.numbers("temperature", temperature)).shape == batch:
+            temperature = given[..., None].repeat(mdp.batch_shape[-1], -1)
     return as_temperature(mdp, temperature)
 
 
@@ -134,13 +129,10 @@ def _final_values(mdp: MDP, values: Any, batch: inputs.Shape) -> Array | None:
 
 
 def _policy(mdp: MDP, policy: Any, horizon: int, batch: inputs.Shape) -> Follow | Schedule:
-    if (
-        batch == mdp.batch_shape
-        and policy is not None
-        and _has_steps(mdp, inputs.numbers("policy", policy), horizon)
-    ):
-        return Schedule(Follow(_checked_plan(mdp, policy, horizon), None))
-    return Follow(checked_policy(mdp, policy), None)
+    if batch != mdp.batch_shape:
+        return Follow(checked_policy(mdp, policy), None)
+    policy, has_steps = checked_plan(mdp, policy, horizon)
+    return Schedule(Follow(policy, None)) if has_steps else Follow(policy, None)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -114,9 +114,9 @@ def _checked_horizon(mdp: MDP, horizon: Any, time_varying: bool) -> tuple[int, i
 
 def _temperatures(mdp: MDP, temperature: Any, batch: inputs.Shape) -> Array | None:
     """`as_temperature`, for one that may leave out the time axis alone."""
-    if batch and batch != mdp.batch_shape:
-        if (given := inputs.numbers("temperature", temperature)).shape == batch:
-            temperature = given[..., None].repeat(mdp.batch_shape[-1], -1)
+    given = inputs.numbers("temperature", temperature)
+    if batch and given.shape == batch != mdp.batch_shape:
+        temperature = given[..., None].repeat(mdp.batch_shape[-1], -1)
     return as_temperature(mdp, temperature)
 
 

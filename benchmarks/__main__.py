@@ -5,10 +5,12 @@ import sys
 
 import jax
 
+from benchmarks.check import run_tests
 from benchmarks.rows import ROWS
 from benchmarks.timing import Timing, race
 from benchmarks.workloads import Row, Settings
 
+_MAIN_ROWS = ["solve/", "shared/", "gradient/"]
 _HEADER = """\
 | Work | jaxmdp, ms | Fastest peer, ms | Ratio | Reads | Memory | First call, s | Error |
 |---|--:|--:|--:|--:|--:|--:|--:|"""
@@ -48,17 +50,21 @@ def _report(row: Row, rounds: int, verbose: bool) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "rows", nargs="*", default=["solve"], help=f"'all', or starts of: {', '.join(ROWS)}"
+        "rows", nargs="*", default=_MAIN_ROWS, help=f"'all', or starts of: {', '.join(ROWS)}"
     )
+    parser.add_argument("--check", action="store_true", help="run the tests first")
     parser.add_argument("--float64", action="store_true")
     parser.add_argument("--discount", type=float, default=0.99)
     parser.add_argument("--scale", type=int, help="multiplies batches (default 1, or 16 on a GPU)")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--verbose", action="store_true", help="show every contender")
     options = parser.parse_args()
     names = [name for name in ROWS if options.rows == ["all"] or name.startswith((*options.rows,))]
     if not names:
         parser.error(f"no row starts with {' or '.join(options.rows)}")
+
+    if options.check and not run_tests():
+        sys.exit("Some tests failed, so nothing was timed.")
 
     jax.config.update("jax_enable_x64", options.float64)
     device = jax.devices()[0]

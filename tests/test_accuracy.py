@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxmdp
-from jaxmdp.core import batching, stragglers
+from jaxmdp.core import batching, factors, on_chip, stragglers
 from tests import models, reference
 from tests.reference import RTOL, relative_error
 
@@ -90,10 +90,15 @@ def test_successor_representation(rng, size):
         assert relative_error(matrix, reference.visits(rows, 0.9999, policy)) <= 1e-5
 
 
-@pytest.mark.parametrize("size", [7, 19])
-def test_accelerator_schedule(rng, monkeypatch, size):
+@pytest.mark.parametrize(("size", "in_registers"), [(7, False), (19, False), (21, True)])
+def test_accelerator_schedule(rng, monkeypatch, size, in_registers):
     monkeypatch.setattr(
         batching, "cpu_plan", lambda *args: batching.accelerator_plan(*args, size > 7)
+    )
+    monkeypatch.setattr(batching, "_runs_on_chip", lambda: in_registers)
+    # The kernel itself needs a card, and has tests of its own.
+    monkeypatch.setattr(
+        on_chip, "invert", lambda rows, scale, leak: factors.invert(scale[..., None] * rows, leak)
     )
     monkeypatch.setattr(stragglers, "_MIN_LANES", 100)
     # Shapes that no other test uses, so that no compiled schedule is reused. The hard members are

@@ -54,15 +54,19 @@ def accelerator_plan(size: int, rows: Float[Array, "#B S*A S"], sweeps: bool) ->
     num_states = rows.shape[2]
     num_groups = -(-size * num_states**2 * rows.dtype.itemsize // _ACCELERATOR_GROUP_BYTES)
     group = -(-size // num_groups)
-    if num_states * rows.dtype.itemsize <= _ON_CHIP_COLUMN_BYTES and _has_hopper():
+    if num_states * rows.dtype.itemsize <= _ON_CHIP_COLUMN_BYTES and _runs_on_chip():
         return Plan(group, OnChip)
     # On an H100, interleaving halves a direct solve of 8 states, but slows sweeps by a fifth.
     return Plan(group, Interleaved if num_states <= lanes.SHORT_AXIS and not sweeps else Stacked)
 
 
-def _has_hopper() -> bool:
-    """Whether the default device is of the one generation that `on_chip` has been run on."""
-    return getattr(jax.local_devices()[0], "compute_capability", None) == "9.0"
+def _runs_on_chip() -> bool:
+    """Whether this is the generation of card that `on_chip` has run on, with a JAX that it knows.
+
+    The kernel is written for an experimental interface, which later versions may change.
+    """
+    is_hopper = getattr(jax.local_devices()[0], "compute_capability", None) == "9.0"
+    return is_hopper and jax.__version_info__ < (0, 13)
 
 
 def _batch_size(args: Any) -> int:
@@ -74,10 +78,10 @@ def _run_group(
     kernel: Callable[..., Any], layout: type[Transitions], rows: Array, *args: Any
 ) -> Any:
     size = _batch_size((rows, args))
-    args = lanes.stored(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), args))
+    args = lanes.stored(jax.tree.map(layout.into_lanes, args))
     with jax.numpy_rank_promotion("allow"):
         results = lanes.widen(kernel(layout.of(rows), *args, num_lanes=size), size)
-    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), lanes.stored(results))
+    return jax.tree.map(layout.out_of_lanes, lanes.stored(results))
 
 
 def _run_plan(run_group: Callable[..., Any], plan: Plan, *args: Any) -> Any:

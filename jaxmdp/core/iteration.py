@@ -18,7 +18,7 @@ from jaxmdp.core.factors import Factors
 from jaxmdp.core.greedy import Greedy, Maximum
 from jaxmdp.core.process import Discounting, Rewards
 from jaxmdp.core.stragglers import more_than
-from jaxmdp.core.transitions import Interleaved, Transitions
+from jaxmdp.core.transitions import Interleaved, OnChip, Transitions
 
 Method = Literal["auto", "value_iteration", "policy_iteration", "modified_policy_iteration"]
 
@@ -125,7 +125,7 @@ class Iteration(NamedTuple):
             overdue = (pairs >= 2) & (pairs & (pairs - 1) == 0)
             state = self._bank_if_stalled(state, spare, early=noisy & overdue)
             outdated = state.active & _outdated(policy, estimate, state.estimate)
-            return state, more_than(spare, state.active) & ~more_than(spare, outdated)
+            return state, more_than(spare, state.active) & ~more_than(spare // 2, outdated)
 
         return lax.while_loop(lambda carry: carry[1], step, (state, state.active.any()))[0]
 
@@ -138,7 +138,8 @@ class Iteration(NamedTuple):
     ) -> Progress:
         def body(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
             state, slow = step(self._bank_if_stalled(carry[0], spare))
-            return state, more_than(spare, state.active) & ~more_than(spare, state.active & slow)
+            slow &= state.active
+            return state, more_than(spare, state.active) & ~more_than(spare // 2, slow)
 
         return lax.while_loop(lambda carry: carry[1], body, (state, state.active.any()))[0]
 
@@ -195,7 +196,9 @@ class Iteration(NamedTuple):
             return lanes.select(banking, fresh, state)
 
         state = state._replace(active=state.active & ~hopeless)
-        return lanes.when(banking & more_than(spare, state.active), deposit, state)
+        return lanes.when(
+            more_than(spare // 2, banking) & more_than(spare, state.active), deposit, state
+        )
 
 
 def _outdated(policy: Array, before: Estimate, after: Estimate) -> Bool[Array, "L"]:
@@ -266,7 +269,9 @@ def _hybrid(iteration: Iteration, state: Progress) -> Progress:
     transitions = iteration.bellman.transitions
     num_states, num_actions, num_lanes = state.estimate.q_values.shape
     spare, cost = stragglers.allowance(num_lanes), series.direct_solve_cost(num_states)
-    lookahead: Array | int = 1 + cost // num_actions
+    if isinstance(transitions, OnChip):
+        cost = series.on_chip_cost(num_states)
+    lookahead: Array | int = jnp.maximum(1, cost // num_actions)
     if isinstance(transitions, Interleaved):
         lookahead = _INTERLEAVED_LOOKAHEAD
     elif transitions.shared and num_lanes > 1:

@@ -5,12 +5,14 @@ The lane axis `L` is always last, so a member's scalar `[L]` broadcasts against 
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Bool, Float, Int
 
 T = TypeVar("T")
@@ -23,6 +25,29 @@ SHORT_AXIS = 16
 def stored(tree: T) -> T:
     """Has XLA compute each array once. It would otherwise redo cheap steps for every reader."""
     return jax.tree.map(lax.optimization_barrier, tree)
+
+
+def row_major(array: Array) -> Array:
+    """Fixes the order in memory, which XLA would otherwise change to save itself a transpose."""
+    return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
+
+
+def _transposed(matrix: Array) -> Array:
+    if 1 not in matrix.shape:
+        matrix = with_layout_constraint(row_major(matrix), Layout((1, 0)))
+    return matrix.T
+
+
+def from_batch(array: Array) -> Array:
+    """Moves the first axis last, in memory too."""
+    size, *shape = array.shape
+    return row_major(_transposed(array.reshape(size, math.prod(shape))).reshape(*shape, size))
+
+
+def to_batch(array: Array) -> Array:
+    """Moves the last axis first, in memory too."""
+    *shape, size = array.shape
+    return _transposed(row_major(array).reshape(math.prod(shape), size)).reshape(size, *shape)
 
 
 def _terms(array: Array, axis: int) -> tuple[Array, ...]:

@@ -27,6 +27,14 @@ def direct_solve_cost(num_states: int) -> Int[Array, ""]:
     )
 
 
+def on_chip_cost(num_states: int) -> Int[Array, ""]:
+    """`direct_solve_cost` with `on_chip`: 6, 9, 12 and 15 at 8, 32, 64 and 128 states on an H100.
+
+    Counting it higher still, for the backups between exact steps, gave the quickest solves.
+    """
+    return jnp.int32(max(9, num_states // 4))
+
+
 def too_slow(
     before: Array, after: Array, goal: Array, steps: Array | int, budget: Array | None
 ) -> Bool[Array, "L"]:

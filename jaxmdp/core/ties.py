@@ -5,14 +5,17 @@ multiple of a residual, but between closed classes they grow to `1 / leak` of on
 values of fixed pseudo-random rewards, shows which pairs of actions are exposed to that.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxmdp.core import lanes
+from jaxmdp.core import lanes, stragglers
 from jaxmdp.core.estimate import Bellman, Estimate
 from jaxmdp.core.factors import Factors
 from jaxmdp.core.process import Discounting
+from jaxmdp.core.transitions import Transitions
 
 # Sweeps finish a model only if it mixes within about this many steps.
 _QUICK_MIXING = 12
@@ -38,20 +41,40 @@ def tied(
     `known_probe` is zero in lanes that were seen to mix quickly. Without it, one is made if needed.
     """
     discounting = bellman.discounting
-    possible = gaps <= noise / discounting.leak
-    certain = possible & (gaps <= _QUICK_MIXING * noise)
-
-    def settle(_: Array) -> Array:
-        actions, values = lanes.best_actions(bellman.greedy.scores(estimate.q_values)), known_probe
-        if values is None:
-            factors = bellman.transitions.under(estimate.policy).factor(discounting)
-            values = probe(factors, discounting, len(noise))
-        ahead = bellman.transitions.expect(lanes.centre(values)[0])
-        exposure = jnp.abs(ahead - lanes.under(actions, ahead)[:, None])
-        slow_part = exposure - _QUICK_MIXING / 2
-        return certain | (possible & (gaps <= _PROBE_MARGIN * slow_part * noise))
-
-    doubtful = possible & ~certain
+    sure, most = jnp.minimum(_QUICK_MIXING, 1 / discounting.leak) * noise, noise / discounting.leak
+    certain = gaps <= sure
+    doubtful = lanes.largest(lanes.best(jnp.where(certain, -jnp.inf, -gaps)), 0) >= -most
     if known_probe is not None:
         doubtful &= lanes.peak(known_probe) > 0
-    return lanes.when(doubtful, settle, certain)
+    actions = lanes.best_actions(bellman.greedy.scores(estimate.q_values))
+    question = _Question(
+        bellman.transitions, discounting, estimate.policy, actions, gaps, noise, known_probe
+    )
+    return stragglers.finish(_settle, lambda state: state[1], question, (certain, doubtful))[0]
+
+
+class _Question(NamedTuple):
+    transitions: Transitions
+    discounting: Discounting
+    policy: Array
+    actions: Int[Array, "S L"]
+    gaps: Float[Array, "S A L"]
+    noise: Float[Array, "L"]
+    probe: Float[Array, "S L"] | None
+
+
+def _settle(question: _Question, state: tuple[Array, Array], spare: int) -> tuple[Array, Array]:
+    """Adds the ties that slow mixing explains, unless no more than `spare` lanes are in doubt."""
+    transitions, discounting, policy, actions, gaps, noise, known_probe = question
+
+    def widen(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        values = known_probe
+        if values is None:
+            values = probe(transitions.under(policy).factor(discounting), discounting, len(noise))
+        ahead = transitions.expect(lanes.centre(values)[0])
+        exposure = jnp.abs(ahead - lanes.under(actions, ahead)[:, None])
+        reach = jnp.minimum(_PROBE_MARGIN * (exposure - _QUICK_MIXING / 2), 1 / discounting.leak)
+        certain, doubtful = state
+        return certain | (gaps <= reach * noise), jnp.zeros_like(doubtful)
+
+    return lanes.when(stragglers.more_than(spare, state[1]), widen, state)

@@ -5,6 +5,7 @@ differentiates and maps as usual, calls the functions at the end.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple, Self
 
 import jax
@@ -27,6 +28,9 @@ class Stacked:
 
     rows: Float[Array, "L S*A S"]
 
+    into_lanes = staticmethod(functools.partial(jnp.moveaxis, source=0, destination=-1))
+    out_of_lanes = staticmethod(functools.partial(jnp.moveaxis, source=-1, destination=0))
+
     @classmethod
     def of(cls, rows: Float[Array, "L S*A S"]) -> Self:
         return cls(rows)
@@ -48,7 +52,7 @@ class Stacked:
         """Contracts one axis of each lane's matrix with that lane's vector."""
         if not self.shared:
             vectors = lanes.widen(vector, len(self.rows)).T
-            return dot(self.rows, vectors, (axis + 1, 1), (0,)).T
+            return lanes.row_major(dot(self.rows, vectors, (axis + 1, 1), (0,))).T
         if vector.shape[1] == 1:
             return dot(self.rows[0], vector[:, 0], (axis, 0))[:, None]
         return dot(self.rows[0], vector, (axis, 0))
@@ -64,9 +68,9 @@ class Stacked:
         """The mean of `values` at the next state."""
         if self.shared:
             return self._times(values, 1).reshape(*self._shape, -1)
-        # Given the rows instead, XLA would transpose them all on a GPU and not just the result.
+        # Left to itself, XLA would transpose all the rows on a GPU and not just the result.
         vectors = lanes.widen(values, len(self.rows)).T
-        return jnp.moveaxis(dot(self._tables, vectors, (3, 1), (0,)), 0, -1)
+        return jnp.moveaxis(lanes.row_major(dot(self._tables, vectors, (3, 1), (0,))), 0, -1)
 
     def drift(self, values: Float[Array, "S L"]) -> tuple[Array, Array]:
         """The mean change of `values` over one step, and the mean size of that change.
@@ -168,9 +172,12 @@ class Interleaved:
 
     tables: Float[Array, "S A S L"]
 
+    into_lanes = staticmethod(lanes.from_batch)
+    out_of_lanes = staticmethod(lanes.to_batch)
+
     @classmethod
     def of(cls, rows: Float[Array, "L S*A S"]) -> Self:
-        return cls(lanes.stored(jnp.moveaxis(Stacked(rows)._tables, 0, -1)))
+        return cls(lanes.stored(lanes.from_batch(Stacked(rows)._tables)))
 
     def expect(self, values: Float[Array, "S L"]) -> Float[Array, "S A L"]:
         return lanes.weighted_total(self.tables, lanes.stored(values)[None, None], 2)

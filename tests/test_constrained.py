@@ -81,6 +81,7 @@ def no_reward(case):
 
 def zero_budget(case):
     case.costs[0, :, :2] = case.policy[:, 2] = 0
+    case.factors[1:] = 1.001
 
 
 def masked(case):
@@ -151,7 +152,7 @@ def test_the_policy_meets_the_budgets_and_matches_the_linear_programme(solved, t
         assert not solution.policy[~case.mask].any()
 
         spent, size = case.spent(solution.policy), case.spent(solution.policy, np.abs)
-        assert (spent <= case.budgets + 1e-5 * np.maximum(size, 1e-7)).all()
+        assert (spent <= case.budgets + 1e-5 * size).all()
         assert (np.abs(spent - solution.expected_costs) <= 1e-5 * size).all()
         earned = case.visits(solution.policy) * case.reward
         tolerance = 2e-5 * np.abs(earned).sum()

@@ -13,7 +13,7 @@ from jaxmdp import inputs
 from jaxmdp.core.batching import over_batch
 from jaxmdp.core.memory import require_room
 from jaxmdp.inputs import nan_unless
-from jaxmdp.model import MDP, as_process, require_model, signed
+from jaxmdp.model import MDP, as_process, may_be_undiscounted, require_model, signed
 from jaxmdp.solvers import column_generation
 from jaxmdp.solvers.column_generation import Problem, pool_size, total
 from jaxmdp.solvers.solution import Status
@@ -73,9 +73,7 @@ def solve_constrained(
 
 
 def _require_discounting(mdp: MDP) -> None:
-    if inputs.is_traced(mdp.discount, mdp._discount_rounding):
-        return
-    if (np.asarray(mdp.discount) - 1 == np.asarray(mdp._discount_rounding)).any():
+    if not inputs.is_traced(mdp.discount, mdp._discount_rounding) and may_be_undiscounted(mdp):
         raise ValueError("discount is 1, but solve_constrained needs less, such as 0.9999.")
 
 

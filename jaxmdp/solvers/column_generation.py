@@ -1,8 +1,9 @@
 """The search under `solve_constrained`, for one model (Dantzig and Wolfe, 1960).
 
 Occupancies mix linearly, so the best policy under `K` budgets mixes `K + 1` deterministic ones. A
-small linear programme mixes the policies found so far and puts a price on each cost, and `solve`
-replies with the best policy at those prices. When the reply cannot improve the mixture, none can.
+small linear programme mixes the policies found so far and puts a price on each cost, and the
+discounted solver replies with the best policy at those prices. When that reply cannot improve the
+mixture, no policy can.
 
 The search starts from the best policy without budgets. Its first phase ignores the rewards and
 looks for a mixture within the budgets. The second starts from that, and raises the return.
@@ -16,12 +17,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes, simplex
+from jaxmdp.core.greedy import Maximum
 from jaxmdp.core.linear import System
-from jaxmdp.core.process import default_rtol
+from jaxmdp.core.process import Rewards, default_rtol
 from jaxmdp.core.products import dot
-from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process
-from jaxmdp.solvers.discounted import solve
+from jaxmdp.solvers import newton
 from jaxmdp.solvers.solution import Status
 
 # The policies remembered, for each one in the mixture.
@@ -116,21 +117,24 @@ class Reply(NamedTuple):
         return (amounts * self.prices).sum()
 
 
-def _reply(problem: Problem, prices: Array, warm_start: Array) -> Reply:
-    mdp = problem.mdp
+def _reply(problem: Problem, prices: Array, warm_start: Array, wanted: Array) -> Reply:
+    mdp, process = problem.mdp, as_process(problem.mdp)
     reward = lanes.weighted_total(problem.gains, prices[:, None, None], 0)
-    priced = mdp.replace(reward=jnp.where(mdp.available, reward, -jnp.inf), minimize=False)
-    solution = solve(priced, warm_start=warm_start)
-    system = problem.system(jnp.maximum(solution.actions, 0))
+    priced = process._replace(rewards=Rewards.exact(jnp.where(mdp.available, reward, -jnp.inf)))
+    limits, _ = newton.options(mdp, "auto", None, None, None)
+    optimum = newton.settle(priced, Maximum(), "auto", limits, warm_start, wanted)
+    values = optimum.gain / process.discounting.leak + optimum.deviation
+    converged = optimum.status == Status.CONVERGED.value
+    promise = jnp.where(converged, limits.rtol * jnp.abs(values).max(), jnp.inf)
+    error = jnp.minimum(2 * optimum.error_bound, promise)
+
+    system = problem.system(optimum.actions)
     visits = system.solve(mdp.initial, transpose=True)
     # Sweeps leave a trace of visits everywhere, which a budget of 0 would have no room for.
     visits = jnp.where(_reachable(system, mdp.initial > 0), jnp.maximum(visits, 0), 0)
     occupancy = visits[:, None] * system.weights()
     totals, sizes = (total(x, occupancy[None]) for x in (problem.gains, jnp.abs(problem.gains)))
-    column = Column(occupancy, totals, sizes)
-    promise = default_rtol(mdp.dtype) * jnp.abs(solution.values).max()
-    error = jnp.minimum(2 * solution.error_bound, jnp.where(solution.converged, promise, jnp.inf))
-    return Reply(prices, system.policy, solution.values, error, column)
+    return Reply(prices, optimum.actions, values, error, Column(occupancy, totals, sizes))
 
 
 def _reachable(system: System, start: Bool[Array, "S"]) -> Bool[Array, "S"]:
@@ -265,9 +269,8 @@ def run(problem: Problem, valid: Bool[Array, ""], limit: Float[Array, ""]) -> Se
         return valid & in_time & (search.status == Status.MAX_ITERATIONS.value)
 
     def step(search: Search) -> Search:
-        # Under `vmap` finished members come along, and NaN stops their solves at once.
-        prices = search.master.prices * nan_unless(unfinished(search))
-        reply = _reply(problem, prices, search.reply.values)
+        # Under `vmap` finished members come along, and need no solve.
+        reply = _reply(problem, search.master.prices, search.reply.values, unfinished(search))
         first, iterations = search.iterations == 0, search.iterations + 1
         peak = jnp.where(first, jnp.abs(reply.values).max(), search.peak)
         old = lanes.select(first, Master.begin(problem, reply.column), search.master)
@@ -286,7 +289,7 @@ def run(problem: Problem, valid: Bool[Array, ""], limit: Float[Array, ""]) -> Se
 
         # The same prices would only bring the same reply.
         unmoved = ~old.first_phase & (master.vertex.basis == old.vertex.basis).all()
-        settled = ~master.first_phase & (unmoved | (master.prices == prices).all())
+        settled = ~master.first_phase & (unmoved | (master.prices == reply.prices).all())
         outcomes = {
             Status.INFEASIBLE: ~master.first_phase & _proves_infeasible(problem, old, reply),
             Status.CONVERGED: settled & _proves_optimal(problem, master, reply, peak),

@@ -1,6 +1,6 @@
 """Solve and differentiate batches of finite Markov decision processes in JAX."""
 
-from jaxmdp import interop, problems
+from jaxmdp import chains, interop, learning, problems
 from jaxmdp.evaluation import (
     advantages,
     backup,
@@ -15,9 +15,15 @@ from jaxmdp.model import MDP, reward_process, stack
 from jaxmdp.policies import epsilon_greedy_policy, greedy_policy, softmax_policy, uniform_policy
 from jaxmdp.policy_search import SearchResult, optimize_policy
 from jaxmdp.simulation import Step, Trajectory, reset, simulate, step
+from jaxmdp.solvers.average import AverageReward, AverageSolution, evaluate_average, solve_average
 from jaxmdp.solvers.discounted import solve
+from jaxmdp.solvers.finite_horizon import (
+    evaluate_finite_horizon,
+    occupancy_finite_horizon,
+    solve_finite_horizon,
+)
 from jaxmdp.solvers.soft import solve_soft
-from jaxmdp.solvers.solution import SoftSolution, Solution, Status
+from jaxmdp.solvers.solution import FiniteHorizonSolution, SoftSolution, Solution, Status
 from jaxmdp.trajectories import (
     discounted_returns,
     generalized_advantages,
@@ -29,6 +35,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "MDP",
+    "AverageReward",
+    "AverageSolution",
+    "FiniteHorizonSolution",
     "SearchResult",
     "SoftSolution",
     "Solution",
@@ -37,16 +46,21 @@ __all__ = [
     "Trajectory",
     "advantages",
     "backup",
+    "chains",
     "discounted_returns",
     "epsilon_greedy_policy",
     "evaluate",
+    "evaluate_average",
+    "evaluate_finite_horizon",
     "expected_return",
     "generalized_advantages",
     "greedy_policy",
     "interop",
     "lambda_returns",
+    "learning",
     "n_step_returns",
     "occupancy",
+    "occupancy_finite_horizon",
     "optimize_policy",
     "policy_transition",
     "problems",
@@ -56,6 +70,8 @@ __all__ = [
     "simulate",
     "softmax_policy",
     "solve",
+    "solve_average",
+    "solve_finite_horizon",
     "solve_soft",
     "stack",
     "step",

@@ -40,6 +40,8 @@ def test_quick_start(capsys):
     assert optimal - 0.01 < learned <= optimal
 
 
-@pytest.mark.parametrize("namespace", [jaxmdp, jaxmdp.problems, jaxmdp.interop])
+@pytest.mark.parametrize(
+    "namespace", [jaxmdp, jaxmdp.problems, jaxmdp.interop, jaxmdp.chains, jaxmdp.learning]
+)
 def test_every_export_is_documented(namespace):
     assert all(getattr(namespace, name).__doc__ for name in namespace.__all__)

@@ -33,6 +33,7 @@ def discounted_returns(
     >>> print(discounted_returns([1, 0, 4], 0.5))
     [2. 2. 4.]
     """
+    bootstrap = inputs.numbers("bootstrap", bootstrap)
     return _along_time(accumulate, axis, {"rewards": rewards}, {"discount": discount}, bootstrap)
 
 
@@ -182,7 +183,7 @@ def _along_time(
         _require_per_step(name, factor, shape)
     dtype = inputs.float_type(*arrays.values(), *(x for x in factors.values() if x.ndim))
     if bootstrap is not None:
-        bootstrap = inputs.numbers("bootstrap", bootstrap).astype(dtype)
+        bootstrap = bootstrap.astype(dtype)
         inputs.require_broadcasts("bootstrap", bootstrap, shape[:axis] + shape[axis + 1 :])
     if truncated is not None:
         truncated = inputs.numbers("truncated", truncated)

@@ -34,7 +34,7 @@ def simulation(settings: Settings, states: int, steps: int = 500) -> Row:
     runs = keys(2048 * settings.scale)
     mdp = problems.garnet(keys(1), states, 4, 5, settings.discount)
     policy = jaxmdp.softmax_policy(mdp, jax.random.normal(keys(1), (states, 4)))
-    matrix = reference.chain(np.float64(mdp.transition), np.float64(policy))
+    matrix = (np.float64(mdp.transition) * np.float64(policy)[..., None]).sum(1)
 
     @jax.jit
     def by_scan(runs: jax.Array, mdp: jaxmdp.MDP, policy: jax.Array) -> Any:
@@ -98,7 +98,7 @@ def paths(settings: Settings, states: int, steps: int = 500) -> Row:
 
 
 def q_learning(settings: Settings, steps: int = 10_000, discount: float = 0.5) -> Row:
-    """At this discount both learners are near the answer in so few steps."""
+    """The discount is low, so that an answer can be checked after so few steps."""
     runs, mdp = keys(256 * settings.scale), problems.garnet(keys(1), 16, 4, 5, discount)
     transition, reward = reference.distribution(np.float64(mdp.transition)), np.float64(mdp.reward)
 

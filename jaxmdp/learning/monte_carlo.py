@@ -30,7 +30,10 @@ class Estimate(NamedTuple):
 
 
 def _average(samples: Float[Array, "episodes ..."]) -> Estimate:
-    return Estimate(samples.mean(0), samples.std(0, ddof=1) / len(samples) ** 0.5)
+    variance = samples.var(0, ddof=1) / len(samples)
+    # The root has no derivative at 0, which every terminal state would bring.
+    error = jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+    return Estimate(samples.mean(0), error)
 
 
 def monte_carlo(key: PRNGKeyArray, mdp: MDP, policy: Any, episodes: int, steps: int) -> Estimate:
@@ -115,7 +118,8 @@ def _reinforce(
 
 def _from_others(visits: Float[Array, "episodes S"], returns: Float[Array, "episodes S"]) -> Array:
     """Each state's mean return in the other episodes. An episode's own would bias its gradient."""
-    return _others(returns) / jnp.maximum(_others(visits), jnp.finfo(visits.dtype).tiny)
+    seen = _others(visits)
+    return _others(returns) / jnp.where(seen > jnp.finfo(seen.dtype).tiny ** 0.5, seen, 1)
 
 
 def _others(totals: Float[Array, "episodes S"]) -> Float[Array, "episodes S"]:

@@ -93,7 +93,9 @@ def require_steps(runs: inputs.Shape, steps: int, dtype: np.dtype) -> None:
 def checked_plan(mdp: MDP, policy: Any, steps: int) -> tuple[Array, bool]:
     """`checked_policy` for one that may have a step axis, and whether it has."""
     varying = policy is not None and _has_steps(mdp, inputs.numbers("policy", policy), steps)
-    return _checked_plan(mdp, policy, steps) if varying else checked_policy(mdp, policy), varying
+    return _checked_each_step(mdp, policy, steps) if varying else checked_policy(
+        mdp, policy
+    ), varying
 
 
 def _has_steps(mdp: MDP, policy: Any, steps: int) -> bool:
@@ -103,7 +105,7 @@ def _has_steps(mdp: MDP, policy: Any, steps: int) -> bool:
     return len(shape) > 2
 
 
-def _checked_plan(mdp: MDP, policy: Any, steps: int) -> Array:
+def _checked_each_step(mdp: MDP, policy: Any, steps: int) -> Array:
     """`checked_policy`, for one with a step axis after the batch axes."""
     policy, axis = inputs.numbers("policy", policy), len(mdp.batch_shape)
     states = (*mdp.batch_shape, steps, mdp.num_states)
@@ -150,10 +152,11 @@ def _simulate(
             next_state = dynamics.draw(move_ticket, state, action)
             return next_state, (action, next_state)
 
-        start_key, action_key, move_key = jax.random.split(key, 3)
-        start = Lottery.of(mdp.initial).draw(tickets(start_key)) if state is None else state
+        # Listed actions need no tickets of their own. The column to spare draws the start.
+        drawn = tickets(key, 2 if isinstance(behaviour.choices, Lottery) else 1, steps + 1)
+        start = Lottery.of(mdp.initial).draw(drawn[0, -1]) if state is None else state
         start, known = in_range(start, mdp.num_states)
-        given = tickets(action_key, steps), tickets(move_key, steps), behaviour if varying else None
+        given = drawn[-1, :-1], drawn[0, :-1], behaviour if varying else None
         _, (actions, reached) = lax.scan(move, start, given)
         states, valid = jnp.concatenate([start[None], reached]), valid & known
         result = outcome(mdp, states[:-1], actions, reached, valid)

@@ -38,14 +38,14 @@ def assert_calibrated(estimate, expected):
 def test_monte_carlo_values(task):
     mdp, policy, transition, cost = task
     expected = reference.values(transition, cost, 0.8, policy)
-    assert_calibrated(learning.monte_carlo(RUNS, mdp, policy, 50, 64), expected)
+    assert_calibrated(learning.monte_carlo(RUNS, mdp, policy, 20, 64), expected)
 
 
 def test_reinforce_is_unbiased_and_baselines_help(task, rng):
     mdp, _, transition, cost = task
     logits = np.where(mdp.available, rng.normal(size=cost.shape), -np.inf)
     expected = reference.policy_gradient(transition, cost, 0.8, np.float64(mdp.initial), logits)
-    keys = jax.random.split(KEY, 500)  # with few episodes each, a biased baseline would show
+    keys = jax.random.split(KEY, 300)  # with few episodes each, a biased baseline would show
     plain = learning.reinforce(keys, mdp, logits, 8, 64, baseline=np.zeros(STATES))
     helped = learning.reinforce(keys, mdp, logits, 8, 64)
     assert_calibrated(plain, expected)

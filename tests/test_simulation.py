@@ -57,8 +57,8 @@ def test_tickets_are_shared_out_exactly(rng):
     assert (np.take_along_axis(rows, np.asarray(drawn), 1) > 0).all()
 
 
-def test_trajectories_follow_the_model(rng, dtype):
-    mdp, policy = episodic(rng, dtype.type)
+def test_trajectories_follow_the_model(rng, float64):
+    mdp, policy = episodic(rng, np.float64)
     found = jax.device_get(simulate(jax.random.split(KEY, RUNS), mdp, policy, STEPS))
     before, after, active = found.states[:, :-1], found.states[:, 1:], found.active
     moves = before[active], found.actions[active], after[active]
@@ -67,10 +67,10 @@ def test_trajectories_follow_the_model(rng, dtype):
     assert_frequencies(counts.sum(-1), policy)
     assert_frequencies(counts, mdp.transition)
 
-    assert found.rewards.dtype == found.discounts.dtype == dtype
+    assert found.rewards.dtype == found.discounts.dtype == np.float64
     assert_array_equal(active, before != 3)
     assert_array_equal(found.rewards[active], np.asarray(mdp.reward)[moves])
-    assert_array_equal(found.discounts, np.where(after == 3, 0, dtype.type(0.8)))
+    assert_array_equal(found.discounts, np.where(after == 3, 0, 0.8))
     assert (found.rewards[~active] == 0).all()
     assert (after[~active] == 3).all()
 

@@ -11,7 +11,7 @@ from jaxmdp import MDP, Status
 from jaxmdp.solvers.constrained import solve_constrained
 from tests import constrained_reference, models, reference
 
-STATES, ACTIONS, BUDGETS = 6, 3, 3
+STATES, ACTIONS, BUDGETS = 18, 3, 3  # enough states for sweeps
 DISCOUNTS = (0.0, 0.9, 0.99, 0.9999)
 
 
@@ -42,7 +42,10 @@ class Case:
 
     def optimum(self):
         model = self.transition, self.reward, self.discount, self.initial
-        return constrained_reference.optimum(*model, self.costs, self.budgets, self.used)
+        # HiGHS needs room for the rounding of the budgets, and cannot price a cost of 1e9.
+        budgets = self.budgets + 1e-7 * np.abs(np.float64(self.budgets))
+        used = self.used & (self.costs[0] < 1e9) & (self.reward > -1e9)
+        return constrained_reference.optimum(*model, self.costs, budgets, used)
 
 
 def several(case):
@@ -157,8 +160,6 @@ def test_the_policy_meets_the_budgets_and_matches_the_linear_programme(solved, t
         earned = case.visits(solution.policy) * case.reward
         tolerance = 2e-5 * np.abs(earned).sum()
         assert_allclose(float(solution.expected_return), earned.sum(), rtol=0, atol=tolerance)
-        if twist is equality:  # HiGHS may find no room between two rounded budgets
-            case.budgets[0] += 1e-7 * size[0]
         assert_allclose(earned.sum(), case.optimum()[0], rtol=0, atol=tolerance)
 
 
@@ -206,9 +207,9 @@ def test_traced_bad_input_spoils_only_its_own_member(cases):
 
 
 def test_costs_in_float64_with_derivatives_of_both_orders(rng, float64):
-    """Moves every input along a line, on a model large enough for sweeps."""
-    transition, _ = models.sparse(rng, 18, 2, successors=4)
-    start = (transition, rng.random((18, 2, 18)), 0.9, np.full(18, 1 / 18), rng.random((2, 18, 2)))
+    """Moves every input along a line."""
+    transition, _ = models.sparse(rng, 6, 3, successors=4)
+    start = (transition, rng.random((6, 3, 6)), 0.9, np.full(6, 1 / 6), rng.random((2, 6, 3)))
     start += (np.array([4.2, 4.4]),)
     ends = [part * rng.uniform(0.9, 1.1, np.shape(part)) for part in start]
     ends[0], ends[3] = reference.distribution(ends[0]), reference.distribution(ends[3])

@@ -102,10 +102,11 @@ class Programme(NamedTuple):
         is_option = vertex.options >= 0
         change = jnp.where(is_option[:, None], change / self.scale[None], 0)
         objective, terms = (part[vertex.basis] for part in self._variables())
-        objective, change = objective + change[:, 0], change.at[:, 0].set(0)
-        equations = _Basis.of(terms + change)
-        values = vertex.values - equations.combination((change * vertex.values[:, None]).sum(0))
-        return jnp.where(is_option, values, 0), self._prices(equations.duals(objective))
+        values, duals = vertex.values, _Basis.of(terms).duals(objective)
+        extra, change = change[:, 0], change.at[:, 0].set(0)
+        values -= jnp.linalg.solve((terms + change).T, (change * values[:, None]).sum(0))
+        duals += jnp.linalg.solve(terms + change, extra - (change * duals[None]).sum(1))
+        return jnp.where(is_option, values, 0), self._prices(duals)
 
     def _variables(self) -> tuple[Float[Array, "V"], Float[Array, "V 1+K"]]:
         """Each variable's objective, and its term in each equation."""

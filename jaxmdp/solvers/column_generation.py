@@ -45,7 +45,7 @@ def total(tables: Float[Array, "... S A"], occupancy: Float[Array, "... S A"]) -
 
 def policy_of(occupancy: Float[Array, "S A"], actions: Int[Array, "S"]) -> Float[Array, "S A"]:
     """The policy with this occupancy that takes `actions` in the states it never visits."""
-    visits = lanes.total(occupancy, 1)[:, None]
+    visits = occupancy.sum(1, keepdims=True)
     # Second derivatives would overflow on fewer visits.
     visited = visits > jnp.finfo(visits.dtype).tiny ** 0.5
     fallback = jax.nn.one_hot(actions, occupancy.shape[1], dtype=visits.dtype)
@@ -316,9 +316,9 @@ def differentiable(problem: Problem, search: Search) -> tuple[Array, Float[Array
 
     def follow(occupancy: Array) -> Array:
         system = problem.system(policy_of(occupancy, search.reply.actions))
-        return system.known_visits(initial, lanes.total(occupancy, 1))[:, None] * system.policy
+        return system.known_visits(initial, occupancy.sum(1))[:, None] * system.policy
 
     occupancies = jax.vmap(follow)(master.pool.occupancy[options])
     moving = total(problem.gains[None], occupancies[:, None]) - problem.targets[None]
     weights, prices = master.programme.follow(master.vertex, moving - lax.stop_gradient(moving))
-    return lanes.weighted_total(occupancies, weights[:, None, None], 0), prices
+    return (occupancies * weights[:, None, None]).sum(0), prices

@@ -1,6 +1,7 @@
 """Solve and differentiate batches of finite Markov decision processes in JAX."""
 
 from jaxmdp import chains, interop, learning, problems
+from jaxmdp.core.successors import Successors
 from jaxmdp.evaluation import (
     advantages,
     backup,
@@ -16,6 +17,7 @@ from jaxmdp.policies import epsilon_greedy_policy, greedy_policy, softmax_policy
 from jaxmdp.policy_search import SearchResult, optimize_policy
 from jaxmdp.simulation import Step, Trajectory, reset, simulate, step
 from jaxmdp.solvers.average import AverageReward, AverageSolution, evaluate_average, solve_average
+from jaxmdp.solvers.constrained import ConstrainedSolution, solve_constrained
 from jaxmdp.solvers.discounted import solve
 from jaxmdp.solvers.finite_horizon import (
     evaluate_finite_horizon,
@@ -37,12 +39,14 @@ __all__ = [
     "MDP",
     "AverageReward",
     "AverageSolution",
+    "ConstrainedSolution",
     "FiniteHorizonSolution",
     "SearchResult",
     "SoftSolution",
     "Solution",
     "Status",
     "Step",
+    "Successors",
     "Trajectory",
     "advantages",
     "backup",
@@ -71,6 +75,7 @@ __all__ = [
     "softmax_policy",
     "solve",
     "solve_average",
+    "solve_constrained",
     "solve_finite_horizon",
     "solve_soft",
     "stack",

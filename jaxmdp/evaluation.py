@@ -189,5 +189,5 @@ def _successor_representation(mdp: MDP, equation: Equation, up_to_one: bool) -> 
 
 
 def _policy_transition(mdp: MDP, equation: Equation) -> Array:
-    stay = jnp.eye(mdp.num_states, dtype=mdp.dtype)
-    return jnp.where(mdp.terminal[:, None], stay, mixture(mdp.transition, equation.policy))
+    chain = mixture(mdp.transition, equation.policy)
+    return jnp.where(mdp.terminal[:, None], jnp.eye(mdp.num_states, dtype=mdp.dtype), chain)

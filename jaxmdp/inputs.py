@@ -47,6 +47,13 @@ def on_device(name: str, array: Any, dtype: DTypeLike) -> Array:
         return jnp.asarray(array, dtype)
 
 
+def int32(name: str, array: Any) -> Array:
+    """Indices on the device. Those too large for it stay out of range, and do not wrap around."""
+    if array.dtype.itemsize > 4:
+        array = array.clip(None, np.iinfo(np.int32).max).clip(-(2**31), None)
+    return on_device(name, array, np.int32)
+
+
 def require_shape(name: str, array: Any, *allowed: Shape, hint: str = "") -> None:
     if array.shape not in allowed:
         expected = " or ".join(map(str, dict.fromkeys(allowed)))

@@ -15,6 +15,7 @@ from jaxmdp import inputs, validation
 from jaxmdp.core import lanes
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.process import Discounting, Process, Rewards
+from jaxmdp.core.successors import Successors, Transition, probabilities
 from jaxmdp.probabilities import blank, normalize
 
 _FIELDS = ("transition", "reward", "discount", "initial", "terminal", "action_mask")
@@ -30,8 +31,10 @@ class MDP:
 
     Args:
         transition: `[S, A, S]`. `transition[s, a, t]` is the probability of moving to `t`. Rows
-            must sum to within 1e-5 of 1, and are stored divided by their sums.
-        reward: `[S]`, `[S, A]` or `[S, A, S]`, paid on leaving `s`. `-inf` forbids an action.
+            must sum to within 1e-5 of 1, and are stored divided by their sums. A large model with
+            few next states gives `Successors` instead.
+        reward: `[S]`, `[S, A]`, or one for each entry of `transition`, paid on leaving `s`. `-inf`
+            forbids an action.
         discount: In `[0, 1]`.
         initial: `[S]`, the start distribution. Uniform by default.
         terminal: `[S]` booleans. These states are worth 0, and their rows are ignored.
@@ -47,7 +50,7 @@ class MDP:
     MDP(2 states, 2 actions, discount 0.5, float32)
     """
 
-    transition: Float[Array, "*batch S A S"]
+    transition: Any  # `[*batch, S, A, S]` or `Successors`
     reward: Float[Array, "..."]
     discount: Float[Array, "*batch"]
     initial: Float[Array, "*batch S"]
@@ -91,15 +94,15 @@ class MDP:
 
     @property
     def num_states(self) -> int:
-        return self.transition.shape[-1]
+        return self.action_mask.shape[-2]
 
     @property
     def num_actions(self) -> int:
-        return self.transition.shape[-2]
+        return self.action_mask.shape[-1]
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        return self.transition.shape[:-3]
+        return self.action_mask.shape[:-2]
 
     @property
     def dtype(self) -> np.dtype:
@@ -151,9 +154,11 @@ class MDP:
         raise dataclasses.FrozenInstanceError(f"An MDP is immutable. Use replace({name}=...).")
 
     def __repr__(self) -> str:
-        if not isinstance(self.transition, jax.Array):
+        if not isinstance(self.action_mask, jax.Array):
             return object.__repr__(self)
         parts = [f"{self.num_states} states", f"{self.num_actions} actions"]
+        if isinstance(self.transition, Successors):
+            parts.append(f"{self.transition.probability.shape[-1]} successors")
         if self.batch_shape:
             parts.insert(0, f"batch {self.batch_shape}")
         if not inputs.is_traced(self.discount) and len(np.unique(self.discount)) == 1:
@@ -183,14 +188,13 @@ def _take_members(model: MDP, members: Array) -> Any:
 def _convert(old: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """The leaves of a model in which the `given` fields replace the `old` ones."""
     new = old | given
-    transition = inputs.numbers("transition", new["transition"])
-    reward = inputs.numbers("reward", new["reward"])
-    validation.check_transition_shape(transition.shape)
-    validation.check_reward_shape(reward, transition.shape)
-    batch, table = transition.shape[:-3], transition.shape[-3:-1]
-    dtype = inputs.float_type(transition, reward)
-    if old and (old["transition"].shape, old["transition"].dtype) != (transition.shape, dtype):
-        return _convert({}, _as_given(old, transition.shape, given) | given)
+    transition = validation.as_transition(new["transition"])
+    rows, reward = probabilities(transition), inputs.numbers("reward", new["reward"])
+    validation.check_reward_shape(reward, rows.shape)
+    batch, table = rows.shape[:-3], rows.shape[-3:-1]
+    dtype = inputs.float_type(rows, reward)
+    if old and (old["action_mask"].shape, old["transition"].dtype) != (batch + table, dtype):
+        return _convert({}, _as_given(old, rows.shape, given) | given)
 
     new["minimize"] = bool(new["minimize"])
     if "terminal" in given:
@@ -205,23 +209,23 @@ def _convert(old: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     if "initial" in given:
         new["initial"] = _start_distribution(given["initial"], batch, table[0], dtype)
     if "transition" in given:
-        transition = inputs.on_device("transition", transition, dtype)
-        normalized = _normalize_transition(transition, new["action_mask"], new["terminal"])
-        new["transition"], new["_good_rows"] = normalized
+        masks = new["action_mask"], new["terminal"]
+        new["transition"], new["_good_rows"] = _normalized(_on_device(transition, dtype), *masks)
     if given.keys() & {"transition", "reward"}:
         new["reward"] = reward = inputs.on_device("reward", reward, dtype)
-        per_transition = reward.ndim == transition.ndim
-        new["_expected_reward"] = _expect(new["transition"], reward) if per_transition else None
+        rows = probabilities(new["transition"])
+        new["_expected_reward"] = _expect(rows, reward) if reward.ndim == rows.ndim else None
     return new
 
 
 def _as_given(old: dict[str, Any], shape: inputs.Shape, given: dict[str, Any]) -> dict[str, Any]:
     """Constructor arguments that rebuild a model, for use with transitions of this `shape`."""
     fields = {name: old[name] for name in (*_FIELDS, "minimize")}
-    if old["transition"].shape not in (shape, shape[-3:]) and not given.keys() >= set(_FIELDS):
+    fits = old["action_mask"].shape in (shape[:-1], shape[-3:-1])
+    if not fits and not given.keys() >= set(_FIELDS):
         raise ValueError(
             f"transition has shape {shape}, which does not fit the other fields of a model whose "
-            f"transition has shape {old['transition'].shape}. Build a new MDP."
+            f"transition has shape {probabilities(old['transition']).shape}. Build a new MDP."
         )
     if not inputs.is_traced(old["discount"]):
         fields["discount"] = np.float64(old["discount"]) - np.float64(old["_discount_rounding"])
@@ -269,9 +273,32 @@ def _start_distribution(value: Any, batch: inputs.Shape, size: int, dtype: np.dt
     return normalize(inputs.on_device("initial", initial, dtype))[0]
 
 
+def _on_device(transition: Transition, dtype: np.dtype) -> Transition:
+    rows = inputs.on_device("transition", probabilities(transition), dtype)
+    if isinstance(transition, Successors):
+        return Successors(inputs.int32("next_state", transition.next_state), rows)
+    return rows
+
+
+def _normalized(transition: Transition, mask: Array, terminal: Array) -> tuple[Transition, Array]:
+    """The transitions as they are stored, and which of their rows were valid."""
+    rows, good = _normalize_rows(probabilities(transition), mask, terminal)
+    if not isinstance(transition, Successors):
+        return rows, good
+    next_state, in_range = _safe_states(transition.next_state)
+    return Successors(next_state, rows), good & in_range
+
+
 @jax.jit
-def _normalize_transition(transition: Array, mask: Array, terminal: Array) -> tuple[Array, Array]:
-    return normalize(transition, mask & ~terminal[..., None])
+def _normalize_rows(rows: Array, mask: Array, terminal: Array) -> tuple[Array, Array]:
+    return normalize(rows, mask & ~terminal[..., None])
+
+
+@jax.jit
+def _safe_states(next_state: Array) -> tuple[Array, Array]:
+    """Puts state 0 in place of any that is out of range, whose row is then ignored or refused."""
+    outside = (next_state < 0) | (next_state >= next_state.shape[-3])
+    return jnp.where(outside, 0, next_state), ~lanes.largest(outside, -1)
 
 
 @jax.jit
@@ -356,14 +383,16 @@ def stack(models: Iterable[MDP]) -> MDP:
     if not models:
         raise ValueError("stack needs at least one model.")
     lead = models[0]
+    require_model(lead)
+    shapes = jax.tree.map(jnp.shape, lead.transition)
     for index, model in enumerate(models):
         require_model(model)
-        if (model.transition.shape, model.minimize) != (lead.transition.shape, lead.minimize):
+        if (jax.tree.map(jnp.shape, model.transition), model.minimize) != (shapes, lead.minimize):
             raise ValueError(
                 f"Model {index} is {model}, but model 0 is {lead}. Stacked models need the same "
                 "shape, and must all hold rewards or all hold costs."
             )
-    require_room("transition", (len(models), *lead.transition.shape), lead.dtype)
+    require_room("transition", (len(models), *probabilities(lead.transition).shape), lead.dtype)
     shape = max((model.reward.shape for model in models), key=len)
     dtype = inputs.float_type(*(model.reward for model in models))
 

@@ -87,9 +87,7 @@ def as_policy(mdp: MDP, policy: Any) -> Array:
             f"policy has shape {states}, so it lists actions and must hold integers, but its type "
             f"is {policy.dtype}. Use policy.astype(int), or give [S, A] probabilities."
         )
-    if policy.dtype.itemsize > 4:
-        policy = policy.clip(None, np.iinfo(np.int32).max).clip(-(2**31), None)
-    return inputs.on_device("policy", policy, np.int32)
+    return inputs.int32("policy", policy)
 
 
 @jax.jit

@@ -36,8 +36,9 @@ def _blank_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple
 @jax.jit
 def normalize(rows: Float[Array, "*rows N"], used: Array | bool = True) -> tuple[Array, Array]:
     """Divides each row by its sum, and says which rows were distributions. Others become 0."""
-    total = lanes.total(jnp.where(rows < -_FLOAT32_EPS, jnp.nan, _clipped(rows)), -1)
+    total = lanes.total(_clipped(rows), -1)
     good = jnp.abs(total - 1) <= sum_tolerance(rows.shape[-1])
+    good &= lanes.largest(-rows, -1) <= _FLOAT32_EPS
     rows = blank(rows, good[..., None], jnp.broadcast_to(used, good.shape)[..., None])
     return _shares(rows, jnp.where(good, total, 1)), good
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxmdp import inputs, policies
 from jaxmdp.core.memory import require_room
-from jaxmdp.core.sampling import Behaviour, Dynamics, Lottery, entry, one_move, paid, tickets
+from jaxmdp.core.sampling import Behaviour, Dynamics, Lottery, Move, entry, one_move, paid, tickets
 from jaxmdp.inputs import nan_unless
 from jaxmdp.keys import as_keys, in_range, indices, over_keys
 from jaxmdp.model import MDP, require_model
@@ -149,17 +149,17 @@ def _simulate(
         def move(state: Array, given: Any) -> tuple[Array, Any]:
             action_ticket, move_ticket, now = given
             action = (now if varying else behaviour).draw(action_ticket, state)
-            next_state = dynamics.draw(move_ticket, state, action)
-            return next_state, (action, next_state)
+            moved = dynamics.draw(move_ticket, state, action)
+            return moved.state, (action, moved)
 
         # Listed actions need no tickets of their own. The column to spare draws the start.
         drawn = tickets(key, 2 if isinstance(behaviour.choices, Lottery) else 1, steps + 1)
         start = Lottery.of(mdp.initial).draw(drawn[0, -1]) if state is None else state
         start, known = in_range(start, mdp.num_states)
         given = drawn[-1, :-1], drawn[0, :-1], behaviour if varying else None
-        _, (actions, reached) = lax.scan(move, start, given)
-        states, valid = jnp.concatenate([start[None], reached]), valid & known
-        result = outcome(mdp, states[:-1], actions, reached, valid)
+        _, (actions, moves) = lax.scan(move, start, given)
+        states, valid = jnp.concatenate([start[None], moves.state]), valid & known
+        result = outcome(mdp, states[:-1], actions, moves, valid)
         active = valid & ~entry(mdp.terminal, states[:-1])
         states, actions = jnp.where(valid, states, -1), jnp.where(valid, actions, -1)
         return Trajectory(states, actions, result.reward, result.discount, active)
@@ -167,13 +167,13 @@ def _simulate(
     return over_keys(one, len(mdp.batch_shape), key, state, (mdp, policy))
 
 
-def outcome(mdp: MDP, state: Array, action: Array, next_state: Array, valid: Array) -> Step:
+def outcome(mdp: MDP, state: Array, action: Array, move: Move, valid: Array) -> Step:
     """What one model pays for these moves, and how they discount the future."""
-    reward = jnp.where(entry(mdp.terminal, state), 0, paid(mdp.reward, state, action, next_state))
-    terminated, spoiled = entry(mdp.terminal, next_state), nan_unless(valid)
+    reward = jnp.where(entry(mdp.terminal, state), 0, paid(mdp.reward, state, action, move))
+    terminated, spoiled = entry(mdp.terminal, move.state), nan_unless(valid)
     discount = jnp.where(terminated, 0, mdp.discount)
     return Step(
-        jnp.where(valid, next_state, -1), reward * spoiled, discount * spoiled, terminated & valid
+        jnp.where(valid, move.state, -1), reward * spoiled, discount * spoiled, terminated & valid
     )
 
 
@@ -230,7 +230,8 @@ def _step(key: PRNGKeyArray, state: Array, action: Array, mdp: MDP) -> Step:
         action, known_action = in_range(choice[1], mdp.num_actions)
         ended = entry(mdp.terminal, state)
         allowed = ended | (known_action & entry(mdp.available, state, action))
-        next_state = jnp.where(ended, state, one_move(mdp.transition, tickets(key), state, action))
-        return outcome(mdp, state, action, next_state, mdp._valid & known_state & allowed)
+        move = one_move(mdp.transition, tickets(key), state, action)
+        move = move._replace(state=jnp.where(ended, state, move.state))
+        return outcome(mdp, state, action, move, mdp._valid & known_state & allowed)
 
     return over_keys(one, len(mdp.batch_shape), key, (state, action), mdp)

@@ -8,8 +8,37 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxmdp import inputs
+from jaxmdp.core.successors import Successors, probabilities
 from jaxmdp.inputs import Shape, first, subscript
 from jaxmdp.probabilities import explain_row, sum_tolerance
+
+_EMPTY_ROW_HINT = (
+    "Mark an unavailable action in action_mask, and the end of an episode in terminal."
+)
+
+
+def as_transition(value: Any) -> Any:
+    """Dense transitions or `Successors`, as arrays of numbers with the right shapes."""
+    if not isinstance(value, Successors):
+        if hasattr(value, "tocsr"):
+            raise ValueError("transition is a sparse matrix. Use interop.successors_from_scipy.")
+        value = inputs.numbers("transition", value)
+        check_transition_shape(value.shape)
+        return value
+    next_state = inputs.numbers("next_state", value.next_state)
+    probability = inputs.numbers("probability", value.probability)
+    if next_state.ndim < 3 or 0 in next_state.shape[-3:]:
+        raise ValueError(
+            f"next_state has shape {next_state.shape}, but must be [..., S, A, K], with at least "
+            "one state, action and successor."
+        )
+    inputs.require_shape("probability", probability, next_state.shape, hint="That is next_state's.")
+    if not jnp.issubdtype(next_state.dtype, jnp.integer):
+        raise ValueError(
+            f"next_state must hold integers, but its type is {next_state.dtype}. The order is "
+            "Successors(next_state, probability)."
+        )
+    return Successors(next_state, probability)
 
 
 def check_transition_shape(shape: Shape) -> None:
@@ -27,7 +56,7 @@ def check_transition_shape(shape: Shape) -> None:
 
 
 def check_reward_shape(reward: Any, transition_shape: Shape) -> None:
-    hint = "That is [S], [S, A] or [S, A, S], after the same batch axes as transition."
+    hint = "That is [S], [S, A] or the shape of transition, after the same batch axes."
     if reward.shape == (*transition_shape[:-3], *transition_shape[-2:]):
         hint += " This looks like [A, S] order: pass reward.swapaxes(-2, -1)."
     shapes = transition_shape[:-2], transition_shape[:-1], transition_shape
@@ -40,13 +69,27 @@ def _explain_transition(given: Any, index: Shape) -> str:
             f"{subscript('transition', index)} was not a distribution when the model was built, so "
             "it must stay masked or terminal. Replace transition too."
         )
+    if isinstance(given, Successors):
+        return _explain_successors(given, index)
     transition = np.asarray(given)
     member, hint = transition[index[:-2]].astype(np.float64), None
     if (np.abs(member.sum(0) - 1) <= sum_tolerance(len(member))).all():
         hint = "The columns do, so it looks transposed: the next state belongs on the last axis."
     elif not transition[index].any():
-        hint = "Mark an unavailable action in action_mask, and the end of an episode in terminal."
+        hint = _EMPTY_ROW_HINT
     return explain_row("transition", transition, index, hint)
+
+
+def _explain_successors(given: Successors, index: Shape) -> str:
+    next_state, probability = np.asarray(given.next_state), np.asarray(given.probability)
+    size, row = next_state.shape[-3], next_state[index]
+    if (place := first((row < 0) | (row >= size))) is not None:
+        return (
+            f"{subscript('next_state', index + place)} is {row[place]}, but states run from 0 to "
+            f"{size - 1}. Pad a short row with any of them and probability 0."
+        )
+    hint = None if probability[index].any() else _EMPTY_ROW_HINT
+    return explain_row("probability", probability, index, hint)
 
 
 def _explain_reward(reward: np.ndarray, transition: Any, index: Shape) -> str:
@@ -88,7 +131,7 @@ def _checks(model: Any, given: Mapping[str, Any]) -> Iterator[_Check]:
     yield _Check(
         rewards + masks,
         used & ~(reward < np.inf),
-        lambda at: _explain_reward(field("reward"), model.transition, at),
+        lambda at: _explain_reward(field("reward"), probabilities(model.transition), at),
     )
     yield _Check(
         rewards + masks,

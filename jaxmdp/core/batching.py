@@ -16,6 +16,8 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
 from jaxmdp.core import lanes
+from jaxmdp.core.listed import MAX_FACTORED_STATES, Listed
+from jaxmdp.core.successors import Successors, Transition, densified
 from jaxmdp.core.transitions import Interleaved, OnChip, Stacked, Transitions, as_rows
 
 # A CPU group stays in the second-level cache, and stops as soon as its own members are done.
@@ -29,6 +31,8 @@ _CPU_SHARED_GROUP = 64
 _CPU_SHARED_GROUP_BYTES = 16 * 2**20
 # A GPU takes the whole batch, unless an `[S, S]` matrix for each member would exceed this.
 _ACCELERATOR_GROUP_BYTES = 2**30
+# Successors for this few states are quicker as dense arrays, made for one group at a time.
+_MAX_DENSIFIED_STATES = 128
 # A thread's registers hold a column of this size, and what it needs to work on it.
 _ON_CHIP_COLUMN_BYTES = 512
 
@@ -60,6 +64,30 @@ def accelerator_plan(size: int, rows: Float[Array, "#B S*A S"], sweeps: bool) ->
     return Plan(group, Interleaved if num_states <= lanes.SHORT_AXIS and not sweeps else Stacked)
 
 
+def _listed_plan(size: int, tables: Successors, group_bytes: int) -> Plan:
+    _, num_states, num_actions, num_successors = tables.probability.shape
+    entries = 2 * num_actions * num_successors
+    if num_states <= MAX_FACTORED_STATES:
+        entries = max(entries, num_states)
+    return Plan(
+        max(1, min(size, group_bytes // (num_states * entries * tables.dtype.itemsize))), Listed
+    )
+
+
+def _plans(size: int, rows: Transition, sweeps: bool) -> tuple[Plan, Plan]:
+    """The plans for a CPU and for an accelerator."""
+    if isinstance(rows, Successors):
+        if rows.probability.shape[1] > _MAX_DENSIFIED_STATES:
+            room = _CPU_SHARED_GROUP_BYTES if _batch_size(rows) == 1 else _CPU_GROUP_BYTES
+            cpu = _listed_plan(min(size, _CPU_SHARED_GROUP), rows, room)
+            return cpu, _listed_plan(size, rows, _ACCELERATOR_GROUP_BYTES)
+        _, num_states, num_actions, _ = rows.probability.shape
+        shape = (_batch_size(rows), num_states * num_actions, num_states)
+        rows = jax.ShapeDtypeStruct(shape, rows.dtype)  # type: ignore[assignment]
+    assert not isinstance(rows, Successors)
+    return cpu_plan(size, rows), accelerator_plan(size, rows, sweeps)
+
+
 def _runs_on_chip() -> bool:
     """Whether this is the generation of card that `on_chip` has run on, with a JAX that it knows.
 
@@ -74,10 +102,10 @@ def _batch_size(args: Any) -> int:
     return next((len(leaf) for leaf in jax.tree.leaves(args) if len(leaf) != 1), 1)
 
 
-def _run_group(
-    kernel: Callable[..., Any], layout: type[Transitions], rows: Array, *args: Any
-) -> Any:
+def _run_group(kernel: Callable[..., Any], layout: type[Transitions], rows: Any, *args: Any) -> Any:
     size = _batch_size((rows, args))
+    if isinstance(rows, Successors) and layout is not Listed:
+        rows = as_rows(densified(rows))
     args = lanes.stored(jax.tree.map(layout.into_lanes, args))
     with jax.numpy_rank_promotion("allow"):
         results = lanes.widen(kernel(layout.of(rows), *args, num_lanes=size), size)
@@ -110,7 +138,7 @@ def _run_nested(run: Callable[..., Any], args: Any) -> Any:
     """Runs arguments with two leading axes, each of full length or 1, as flat batches."""
     shape = jnp.broadcast_shapes(*(leaf.shape[:2] for leaf in jax.tree.leaves(args)))
 
-    if args[0].shape[:2] in (shape, (1, 1)):
+    if all(leaf.shape[:2] in (shape, (1, 1)) for leaf in jax.tree.leaves(args[0])):
 
         def flatten(leaf: Array) -> Array:
             if leaf.shape[:2] == (1, 1):
@@ -141,7 +169,7 @@ def scheduled(kernel: Callable[..., Any], sweeps: bool = False) -> Callable[...,
     @custom_vmap
     def run(*args: Any) -> Any:
         size = _batch_size(args)
-        cpu, accelerator = cpu_plan(size, args[0]), accelerator_plan(size, args[0], sweeps)
+        cpu, accelerator = _plans(size, args[0], sweeps)
         if cpu == accelerator:
             return _run_plan(run_group, cpu, *args)
         return lax.platform_dependent(
@@ -162,8 +190,9 @@ def scheduled(kernel: Callable[..., Any], sweeps: bool = False) -> Callable[...,
         return results, jax.tree.map(lambda _: True, results)
 
     @functools.wraps(kernel)
-    def run_one(transition: Array, *args: Any) -> Any:
-        results = run(*jax.tree.map(lambda leaf: leaf[None], (as_rows(transition), *args)))
+    def run_one(transition: Transition, *args: Any) -> Any:
+        rows = transition if isinstance(transition, Successors) else as_rows(transition)
+        results = run(*jax.tree.map(lambda leaf: leaf[None], (rows, *args)))
         return jax.tree.map(lambda leaf: leaf[0], results)
 
     return run_one

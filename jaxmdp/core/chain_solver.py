@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxmdp.core import lanes, series, stragglers
 from jaxmdp.core.iteration import Iteration, Progress, begin
+from jaxmdp.core.listed import Listed
 from jaxmdp.core.process import Discounting, Rewards, default_rtol
 from jaxmdp.core.transitions import Interleaved, OnChip, Stacked, Transitions
 from jaxmdp.core.visits import Transposed, Visits
@@ -70,7 +71,7 @@ def _by_elimination(
 
 
 class _Problem(NamedTuple):
-    chain: Stacked
+    chain: Stacked | Listed
     discounting: Discounting
     forward: Iteration | None
     transposed: Transposed | None
@@ -86,12 +87,12 @@ class _State(NamedTuple):
 
 
 def _by_iteration(
-    chain: Stacked, discounting: Discounting, reward: Array | None, source: Array | None
+    chain: Stacked | Listed, discounting: Discounting, reward: Array | None, source: Array | None
 ) -> tuple[Centred | None, Array | None]:
     """Sweeps while they are quick, and then factors."""
     num_lanes, leak = lanes.count(reward, source), discounting.leak
     spare = stragglers.allowance(num_lanes)
-    budget = series.direct_solve_cost(len(discounting.terminal))
+    budget = series.direct_solve_cost(chain)
     forward = transposed = values = visits = None
     quick = jnp.bool_(True)
     if reward is not None:

@@ -131,8 +131,8 @@ class Bellman(NamedTuple):
             low, high = _narrowest_range(choice.values - deviation, choice.rounding)
         gain = lanes.nearest_zero(low, high)
 
-        eps = jnp.finfo(gain.dtype).eps
-        rounding = eps * (rounding_factor(len(deviation)) * size + jnp.maximum(high, -low))
+        eps, factor = jnp.finfo(gain.dtype).eps, rounding_factor(self.transitions.num_terms)
+        rounding = eps * (factor * size + jnp.maximum(high, -low))
         per_step = bank.gain + gain + self.discounting.leak * (bank.deviation + deviation)
         value_scale = lanes.peak(per_step) - (high - low)
         # Once values are banked, half the allowance goes to the rounding of the new rewards.
@@ -149,7 +149,7 @@ class Bellman(NamedTuple):
         drift, drift_size = self.transitions.drift(estimate.deviation)
         reward = bank.reward - estimate.gain
         terms = _finite_size(reward) + jnp.abs(leaked) + discount * drift_size
-        factor = rounding_factor(len(leaked)) * jnp.finfo(reward.dtype).eps
+        factor = rounding_factor(self.transitions.num_terms) * jnp.finfo(reward.dtype).eps
         return Bank(
             gain=bank.gain + estimate.gain,
             deviation=bank.deviation + estimate.deviation,
@@ -178,13 +178,13 @@ def _finite_size(table: Array) -> Array:
     return jnp.where(jnp.isfinite(table), jnp.abs(table), 0)
 
 
-def open_bank(rewards: Rewards, num_lanes: int) -> Bank:
+def open_bank(rewards: Rewards, num_terms: int, num_lanes: int) -> Bank:
     """Banks the part of the rewards that every state can earn."""
     best = lanes.best(rewards.mean)
     gain = lanes.nearest_zero(*lanes.extremes(best))
     reward = rewards.minus(gain)
     eps = jnp.finfo(reward.dtype).eps
-    rounding = eps * (_finite_size(reward) + rounding_factor(len(best)) * rewards.spread)
+    rounding = eps * (_finite_size(reward) + rounding_factor(num_terms) * rewards.spread)
     bank = Bank(gain, jnp.zeros_like(best), reward, rounding, jnp.zeros(1, bool))
     return lanes.widen(bank, num_lanes)
 

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp.core import lanes
+from jaxmdp.core.process import Discounting
 from jaxmdp.core.products import matmul
 
 # Wide enough for matrix products to do most of the work: 2,048 states invert in 80 ms on a CPU.
@@ -51,6 +52,11 @@ class LU(NamedTuple):
                 transpose_a=not transpose,
             )
         return columns[0] if shared else columns[..., 0].T
+
+
+def system(chain: Float[Array, "L S S"], discounting: Discounting) -> tuple[Array, Array]:
+    """The flow and the leak, with the lane first."""
+    return discounting.state_discount.T[..., None] * chain, discounting.state_leak.T
 
 
 def decompose(flow: Float[Array, "L S S"], leak: Float[Array, "L S"]) -> LU:

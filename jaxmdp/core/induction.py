@@ -131,7 +131,9 @@ class Induction(NamedTuple):
         everywhere = jnp.ones(final.deviation.high.shape, bool)
         start = _Progress(jnp.int32(horizon), final, everywhere, zero, zero, zero, zero, zero, no)
         greedy = self.rule if isinstance(self.rule, Softmax) else Maximum()
-        scale = greedy.resolution(reward_scale(open_bank(self.rewards, len(zero))))
+        scale = greedy.resolution(
+            reward_scale(open_bank(self.rewards, self.transitions.num_terms, len(zero)))
+        )
 
         def unfinished(carry: tuple[_Progress, Any]) -> Array:
             return (carry[0].remaining > 0) & (valid & ~carry[0].settled).any()
@@ -237,7 +239,7 @@ class Induction(NamedTuple):
     def _step_error(self, size: Array, rate: Array) -> Float[Array, "L"]:
         """A bound on what one step adds to the error, rounding of the inputs included."""
         eps, spread = jnp.finfo(size.dtype).eps, lanes.largest(lanes.best(self.rewards.spread), 0)
-        factor = rounding_factor(len(self.rewards.mean))
+        factor = rounding_factor(self.transitions.num_terms)
         error = eps * (factor * (4 * size + spread) + _BLOCK * jnp.abs(rate))
         if isinstance(self.rule, Softmax):
             error += self.rule.worst_rounding(self.rewards.mean)

@@ -18,7 +18,7 @@ from jaxmdp.core.factors import Factors
 from jaxmdp.core.greedy import Greedy, Maximum
 from jaxmdp.core.process import Discounting, Rewards
 from jaxmdp.core.stragglers import more_than
-from jaxmdp.core.transitions import Interleaved, OnChip, Transitions
+from jaxmdp.core.transitions import Interleaved, Transitions, matrix_free
 
 Method = Literal["auto", "value_iteration", "policy_iteration", "modified_policy_iteration"]
 
@@ -94,7 +94,9 @@ class Iteration(NamedTuple):
         def evaluate_exactly(state: Progress) -> Progress:
             policy = state.estimate.policy
             factors = self.bellman.transitions.under(policy).factor(self.bellman.discounting)
-            probe = ties.probe(factors, self.bellman.discounting, len(state.active))
+            probe: Array | float = 1.0  # where a solve is costly, `ties` makes one if it must
+            if not matrix_free(self.bellman.transitions):
+                probe = ties.probe(factors, self.bellman.discounting, len(state.active))
             state = state._replace(probe=jnp.where(state.active, probe, state.probe))
             return self.correct(state, policy, factors, spare)
 
@@ -222,7 +224,7 @@ def begin(
 ) -> tuple[Iteration, Progress]:
     """Sets up an iteration and takes its first backup. Lanes whose `rtol` is NaN stop at once."""
     leak = discounting.leak
-    bank = open_bank(rewards, num_lanes)
+    bank = open_bank(rewards, transitions.num_terms, num_lanes)
     rtol = jnp.maximum(rtol, 4 * jnp.finfo(leak.dtype).eps)
     bellman = Bellman(transitions, discounting, greedy, rtol, greedy.resolution(reward_scale(bank)))
     limit = jnp.full(1, NO_LIMIT, jnp.int32) if max_iterations is None else max_iterations
@@ -267,10 +269,8 @@ def run(iteration: Iteration, state: Progress, method: Method) -> Progress:
 def _hybrid(iteration: Iteration, state: Progress) -> Progress:
     """Sweeps while they contract quickly, and then exact steps."""
     transitions = iteration.bellman.transitions
-    num_states, num_actions, num_lanes = state.estimate.q_values.shape
-    spare, cost = stragglers.allowance(num_lanes), series.direct_solve_cost(num_states)
-    if isinstance(transitions, OnChip):
-        cost = series.on_chip_cost(num_states)
+    _, num_actions, num_lanes = state.estimate.q_values.shape
+    spare, cost = stragglers.allowance(num_lanes), series.direct_solve_cost(transitions)
     lookahead: Array | int = jnp.maximum(1, cost // num_actions)
     if isinstance(transitions, Interleaved):
         lookahead = _INTERLEAVED_LOOKAHEAD

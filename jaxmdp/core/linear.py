@@ -13,13 +13,14 @@ from jaxmdp.core.chain_solver import solve_chain
 from jaxmdp.core.process import Discounting
 from jaxmdp.core.products import matmul
 from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
+from jaxmdp.core.successors import Transition, probabilities
 from jaxmdp.core.transitions import Transitions, arrivals, expectation, mixture
 
 
 class System(NamedTuple):
     """`I - discount * P` on the states that are not terminal. Solutions are 0 on the others."""
 
-    transition: Float[Array, "S A S"]
+    transition: Transition
     policy: Array
     discounting: Discounting
 
@@ -29,7 +30,8 @@ class System(NamedTuple):
     def weights(self) -> Float[Array, "S A"]:
         if self.policy.ndim == 2:
             return self.policy
-        return jax.nn.one_hot(self.policy, self.transition.shape[1], dtype=self.transition.dtype)
+        rows = probabilities(self.transition)
+        return jax.nn.one_hot(self.policy, rows.shape[1], dtype=rows.dtype)
 
     def step(self, vector: Float[Array, "S"], transpose: bool = False) -> Float[Array, "S"]:
         """`flow() @ vector`, without a matrix for each member that shares the transitions."""

@@ -15,6 +15,7 @@ from jaxmdp.core.linear import System
 from jaxmdp.core.process import Discounting
 from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
 from jaxmdp.core.structure import analyse, dense
+from jaxmdp.core.successors import Transition
 from jaxmdp.core.transitions import Transitions
 
 
@@ -25,7 +26,7 @@ class Chain(NamedTuple):
     Results are NaN where they depend on more steps than the float type can count.
     """
 
-    transition: Float[Array, "S A S"]
+    transition: Transition
     policy: Array
     terminal: Bool[Array, "S"]
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxmdp.core.successors import Transition
+
 
 class Limit(NamedTuple):
     """What `limit` adds to the discount of a model in which it may be 1."""
@@ -56,7 +58,7 @@ class Rewards(NamedTuple):
 
 
 class Process(NamedTuple):
-    transition: Float[Array, "S A S"]
+    transition: Transition
     rewards: Rewards
     discounting: Discounting
 

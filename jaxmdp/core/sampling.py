@@ -9,6 +9,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jaxmdp.core import lanes
+from jaxmdp.core.successors import Successors, Transition, probabilities
+from jaxmdp.core.transitions import absorbing
 
 # Probabilities are rounded to whole tickets. Unlike floats these add up exactly in any order, so
 # an outcome of probability 0 holds none, and a rare one is as likely at either end of its row.
@@ -74,27 +76,45 @@ class Behaviour(NamedTuple):
         return entry(self.choices, state)
 
 
+class Move(NamedTuple):
+    state: Int[Array, "..."]
+    place: Int[Array, "..."] | None  # in a row of `Successors`
+
+    @classmethod
+    def of(cls, next_state: Array | None, state: Array, action: Array, outcome: Array) -> Self:
+        if next_state is None:
+            return cls(outcome, None)
+        return cls(entry(next_state, state, action, outcome), outcome)
+
+
+def _next_states(transition: Transition) -> Int[Array, "S A K"] | None:
+    return transition.next_state if isinstance(transition, Successors) else None
+
+
 class Dynamics(NamedTuple):
     """A model's moves, ready for many draws. Terminal states lead to themselves."""
 
-    moves: Lottery
+    outcomes: Lottery
+    next_state: Int[Array, "S A K"] | None
 
     @classmethod
-    def of(cls, transition: Float[Array, "S A S"], terminal: Bool[Array, "S"]) -> Self:
-        stay = jnp.eye(len(terminal), dtype=transition.dtype)[:, None]
-        return cls(Lottery.of(jnp.where(terminal[:, None, None], stay, transition)))
+    def of(cls, transition: Transition, terminal: Bool[Array, "S"]) -> Self:
+        transition = absorbing(transition, terminal)
+        return cls(Lottery.of(probabilities(transition)), _next_states(transition))
 
-    def draw(self, ticket: UInt32[Array, ""], state: Array, action: Array) -> Int[Array, ""]:
-        return self.moves.draw(ticket, state, action)
+    def draw(self, ticket: UInt32[Array, ""], state: Array, action: Array) -> Move:
+        return Move.of(self.next_state, state, action, self.outcomes.draw(ticket, state, action))
 
 
 def one_move(
-    transition: Float[Array, "S A S"], ticket: UInt32[Array, ""], state: Array, action: Array
-) -> Int[Array, ""]:
-    """The next state, reading only the row that is needed."""
-    return Lottery.of(entry(transition, state, action)).draw(ticket)
+    transition: Transition, ticket: UInt32[Array, ""], state: Array, action: Array
+) -> Move:
+    """A draw that reads only the row that is needed."""
+    outcome = Lottery.of(entry(probabilities(transition), state, action)).draw(ticket)
+    return Move.of(_next_states(transition), state, action, outcome)
 
 
-def paid(reward: Array, state: Array, action: Array, next_state: Array) -> Array:
-    """The entries of a reward of shape `[S]`, `[S, A]` or `[S, A, S]` that these moves earn."""
-    return entry(reward, *(state, action, next_state)[: reward.ndim])
+def paid(reward: Array, state: Array, action: Array, move: Move) -> Array:
+    """What these moves earn, from rewards for each state, action or outcome."""
+    outcome = move.state if move.place is None else move.place
+    return entry(reward, *(state, action, outcome)[: reward.ndim])

@@ -8,31 +8,32 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxmdp.core.listed import Listed
 from jaxmdp.core.stragglers import more_than
+from jaxmdp.core.transitions import OnChip, Transitions
 
 # A look at the size of a term costs about as much as a term, on a CPU or a GPU.
 _TERMS_PER_CHECK = 3
 _MAX_TERMS = 60
+# Products that a Krylov solve takes, roughly, on the chains for which sweeps are too slow.
+_MATRIX_FREE_COST = 1000
 
 
-def direct_solve_cost(num_states: int) -> Int[Array, ""]:
+def direct_solve_cost(transitions: Transitions) -> Int[Array, ""]:
     """The time to factor and solve a chain, counted in its products with a vector.
 
     Measured: 100, 85, 110 and 180 at 32, 64, 128 and 2,000 states on a CPU; 22, 35 and 350 at 32,
-    128 and 8,000 states on an H100.
+    128 and 8,000 states on an H100, or 9 and 15 at the first two in its registers.
     """
-    root = math.sqrt(num_states)
+    if isinstance(transitions, Listed):
+        return jnp.int32(min(transitions.tables.probability.shape[1], _MATRIX_FREE_COST))
+    if isinstance(transitions, OnChip):
+        # Counted high, for the backups between exact steps, which gave the quickest solves.
+        return jnp.int32(max(9, transitions.num_terms // 4))
+    root = math.sqrt(transitions.num_terms)
     return lax.platform_dependent(
         cpu=lambda: jnp.int32(80 + 2 * root), default=lambda: jnp.int32(4 * root - 2)
     )
-
-
-def on_chip_cost(num_states: int) -> Int[Array, ""]:
-    """`direct_solve_cost` with `on_chip`: 6, 9, 12 and 15 at 8, 32, 64 and 128 states on an H100.
-
-    Counting it higher still, for the backups between exact steps, gave the quickest solves.
-    """
-    return jnp.int32(max(9, num_states // 4))
 
 
 def too_slow(

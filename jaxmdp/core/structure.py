@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmdp.core import graph, lanes
 from jaxmdp.core.factors import Inverse
+from jaxmdp.core.listed import Listed
 from jaxmdp.core.process import Discounting
 from jaxmdp.core.transitions import Interleaved, Stacked, Transitions
 
@@ -25,9 +26,10 @@ Matrix = Inverse | Stacked
 
 def dense(chain: Transitions, terminal: Bool[Array, "S L"]) -> Float[Array, "S S L"]:
     """A chain's matrix."""
-    entries = (
-        chain.tables[:, 0] if isinstance(chain, Interleaved) else jnp.moveaxis(chain.rows, 0, -1)
-    )
+    if isinstance(chain, Interleaved):
+        entries = chain.tables[:, 0]
+    else:
+        entries = jnp.moveaxis(chain.matrix() if isinstance(chain, Listed) else chain.rows, 0, -1)
     stay = jnp.eye(len(terminal), dtype=entries.dtype)[..., None]
     return jnp.where(terminal[:, None], stay, entries)
 

@@ -15,7 +15,7 @@ from jaxmdp.core import lanes, stragglers
 from jaxmdp.core.estimate import Bellman, Estimate
 from jaxmdp.core.factors import Factors
 from jaxmdp.core.process import Discounting
-from jaxmdp.core.transitions import Transitions
+from jaxmdp.core.transitions import Transitions, matrix_free
 
 # Sweeps finish a model only if it mixes within about this many steps.
 _QUICK_MIXING = 12
@@ -69,7 +69,7 @@ def _settle(question: _Question, state: tuple[Array, Array], spare: int) -> tupl
 
     def widen(state: tuple[Array, Array]) -> tuple[Array, Array]:
         values = known_probe
-        if values is None:
+        if values is None or matrix_free(transitions):
             values = probe(transitions.under(policy).factor(discounting), discounting, len(noise))
         ahead = transitions.expect(lanes.centre(values)[0])
         exposure = jnp.abs(ahead - lanes.under(actions, ahead)[:, None])

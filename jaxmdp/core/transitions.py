@@ -1,6 +1,6 @@
-"""Everything that reads transition probabilities. No other module knows how they are stored.
+"""Everything that reads transition probabilities. No solver knows how they are stored.
 
-Kernels get one of the classes, chosen by `batching`. Code for a single model, which JAX
+Kernels get one of the classes or `Listed`, chosen by `batching`. Code for a single model, which JAX
 differentiates and maps as usual, calls the functions at the end.
 """
 
@@ -11,11 +11,13 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxmdp.core import factors, lanes
+from jaxmdp.core import factors, flows, lanes, successors
+from jaxmdp.core.listed import Listed
 from jaxmdp.core.process import Discounting
 from jaxmdp.core.products import dot
+from jaxmdp.core.successors import Successors, Transition
 
 
 @jax.tree_util.register_dataclass
@@ -38,6 +40,11 @@ class Stacked:
     @property
     def shared(self) -> bool:
         return len(self.rows) == 1
+
+    @property
+    def num_terms(self) -> int:
+        """How many terms a mean over the next states has."""
+        return self.rows.shape[2]
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -107,33 +114,18 @@ class Stacked:
         return self._times(mass, 0)
 
     def net_inflow(self, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
-        """`push(mass) - mass`, with rounding that neither creates nor destroys mass.
-
-        Each flow is split into a whole number of tiny units, which add up exactly, and a rest
-        too small for its rounding to matter.
-        """
-        info = jnp.finfo(mass.dtype)
-        _, exponent = jnp.frexp(jnp.abs(mass).max(0))
-        exponent = jnp.maximum(exponent + 2 - info.nmant, info.minexp)
-        unit = jnp.ldexp(jnp.ones((), mass.dtype), exponent)
-        # Dropping a bit fixes each product's rounding, which a fused multiply-add would skip.
-        flow = lax.reduce_precision(
-            (mass / unit).T[..., None] * self.rows, info.nexp, info.nmant - 1
+        """`push(mass) - mass`, with rounding that neither creates nor destroys mass."""
+        return flows.exact_balance(
+            mass, lambda x: x.T[..., None] * self.rows, lambda x: (x.sum(1) - x.sum(2)).T
         )
-        whole = jnp.round(flow)
-        net_whole, net_rest = (part.sum(1) - part.sum(2) for part in (whole, flow - whole))
-        return (net_whole + net_rest).T * unit
-
-    def _system(self, discounting: Discounting) -> tuple[Array, Array]:
-        return discounting.state_discount.T[..., None] * self.rows, discounting.state_leak.T
 
     def factor(self, discounting: Discounting) -> factors.Factors:
         """Factors a chain's `I - discount * P`."""
-        return factors.decompose(*self._system(discounting))
+        return factors.decompose(*factors.system(self.rows, discounting))
 
     def invert(self, discounting: Discounting) -> Float[Array, "S S L"]:
         """Inverts a chain's `I - discount * P`."""
-        return jnp.moveaxis(factors.invert(*self._system(discounting)), 0, -1)
+        return jnp.moveaxis(factors.invert(*factors.system(self.rows, discounting)), 0, -1)
 
     def take(self, chosen: Int[Array, "K"]) -> Self:
         """The `chosen` lanes."""
@@ -179,6 +171,10 @@ class Interleaved:
     def of(cls, rows: Float[Array, "L S*A S"]) -> Self:
         return cls(lanes.stored(lanes.from_batch(Stacked(rows)._tables)))
 
+    @property
+    def num_terms(self) -> int:
+        return len(self.tables)
+
     def expect(self, values: Float[Array, "S L"]) -> Float[Array, "S A L"]:
         return lanes.weighted_total(self.tables, lanes.stored(values)[None, None], 2)
 
@@ -209,19 +205,38 @@ class Interleaved:
         return type(self)(lanes.take(self.tables, chosen))
 
 
-Transitions = Stacked | Interleaved
+Transitions = Stacked | Interleaved | Listed
 
 
-def as_rows(transition: Float[Array, "S A S"]) -> Float[Array, "S*A S"]:
-    return lax.collapse(transition, 0, 2)
+def matrix_free(transitions: Transitions) -> bool:
+    """Whether chains are too large for a matrix, so that each use of their factors iterates."""
+    return isinstance(transitions, Listed) and transitions.matrix_free
 
 
-def expectation(transition: Float[Array, "S A S"], values: Float[Array, "S"]) -> Array:
+def as_rows(transition: Float[Array, "*batch S A S"]) -> Float[Array, "*batch S*A S"]:
+    return lax.collapse(transition, transition.ndim - 3, transition.ndim - 1)
+
+
+def absorbing(transition: Transition, terminal: Bool[Array, "S"]) -> Transition:
+    """The transitions, with every action of a terminal state staying there."""
+    rows, ended = successors.probabilities(transition), terminal[:, None, None]
+    state, outcome = (lax.broadcasted_iota(jnp.int32, rows.shape, axis) for axis in (0, 2))
+    if isinstance(transition, Successors):
+        first = (outcome == 0).astype(rows.dtype)
+        return Successors(
+            jnp.where(ended, state, transition.next_state), jnp.where(ended, first, rows)
+        )
+    return jnp.where(ended, (state == outcome).astype(rows.dtype), rows)
+
+
+def expectation(transition: Transition, values: Float[Array, "S"]) -> Array:
     """The mean of `values` at the next state, `[S, A]`."""
+    if isinstance(transition, Successors):
+        return (transition.probability * successors.ahead(transition, values)).sum(2)
     return Stacked(as_rows(transition)[None]).expect(values[:, None])[..., 0]
 
 
-def extended_expectation(transition: Float[Array, "S A S"], values: Float[Array, "S"]) -> Array:
+def extended_expectation(transition: Transition, values: Float[Array, "S"]) -> Array:
     """`expectation` of values that may be infinite or NaN, which count only where possible."""
     finite = jnp.isfinite(values)
 
@@ -239,11 +254,15 @@ def extended_expectation(transition: Float[Array, "S A S"], values: Float[Array,
     return mean + lax.fori_loop(0, needed, infinite_part, jnp.zeros(mean.shape, mean.dtype))
 
 
-def arrivals(transition: Float[Array, "S A S"], mass: Float[Array, "S A"]) -> Float[Array, "S"]:
+def arrivals(transition: Transition, mass: Float[Array, "S A"]) -> Float[Array, "S"]:
     """Where `mass` on states and actions moves in one step."""
+    if isinstance(transition, Successors):
+        return successors.gathered(transition, transition.probability * mass[..., None])
     return Stacked(as_rows(transition)[None]).push(mass.reshape(-1, 1))[:, 0]
 
 
-def mixture(transition: Float[Array, "S A S"], policy: Array) -> Float[Array, "S S"]:
+def mixture(transition: Transition, policy: Array) -> Float[Array, "S S"]:
     """The chain that actions `[S]` or probabilities `[S, A]` induce."""
+    if isinstance(transition, Successors):
+        return successors.densified(successors.induced(transition, policy))[:, 0]
     return Stacked(as_rows(transition)[None]).under(policy[..., None]).rows[0]

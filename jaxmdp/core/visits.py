@@ -10,9 +10,10 @@ from jaxtyping import Array, Bool, Float
 from jaxmdp.core import lanes, series
 from jaxmdp.core.estimate import rounding_factor
 from jaxmdp.core.factors import Factors
+from jaxmdp.core.listed import Listed
 from jaxmdp.core.process import Discounting, default_rtol
 from jaxmdp.core.stragglers import more_than
-from jaxmdp.core.transitions import Stacked
+from jaxmdp.core.transitions import Stacked, matrix_free
 
 
 class Visits(NamedTuple):
@@ -32,7 +33,7 @@ def _mass(vector: Float[Array, "S L"]) -> Float[Array, "L"]:
 
 
 class Transposed(NamedTuple):
-    chain: Stacked
+    chain: Stacked | Listed
     discounting: Discounting
     source: Float[Array, "S L"]
 
@@ -66,7 +67,10 @@ class Transposed(NamedTuple):
 
         def approximate(state: Visits) -> tuple[Array, Array, Array]:
             correction = factors.solve(state.residual, transpose=True)
-            return correction, jnp.zeros_like(correction[0]), jnp.zeros_like(state.done)
+            missed = jnp.zeros_like(correction[0])
+            if matrix_free(self.chain):
+                missed = _mass(self._after(state.residual, correction))
+            return correction, missed, jnp.zeros_like(state.done)
 
         # Sweeps that gave up may have left a worse residual than the source itself.
         state = lanes.select(state.done, state, Visits.start(self.source))
@@ -81,11 +85,15 @@ class Transposed(NamedTuple):
         # A residual adds at most its mass, divided by the leak, to the visits of any state.
         return default_rtol(counts.dtype) / 2 * self.discounting.leak * jnp.abs(counts).max(0)
 
+    def _after(self, residual: Array, correction: Array) -> Float[Array, "S L"]:
+        """The residual that `correction` leaves."""
+        discount, leak = self.discounting.state_discount, self.discounting.state_leak
+        return residual - leak * correction + self.chain.net_inflow(discount * correction)
+
     def _refine(
         self, state: Visits, approximate: Callable[[Visits], tuple[Array, Array, Array]], spare: int
     ) -> Visits:
         """`approximate` gives a correction, the residual's mass after it, and if it was slow."""
-        discount, leak = self.discounting.state_discount, self.discounting.state_leak
 
         def step(carry: tuple[Visits, Array]) -> tuple[Visits, Array]:
             state, _ = carry
@@ -95,11 +103,8 @@ class Transposed(NamedTuple):
             missed += self._rounding * _mass(correction)
             done = state.done | ~(missed > self._tolerance(counts))  # NaN also ends a lane
 
-            def update(residual: Array) -> Array:
-                return residual - leak * correction + self.chain.net_inflow(discount * correction)
-
             going = more_than(spare, ~done) & ~more_than(spare, slow)
-            residual = lanes.when(going, update, state.residual)
+            residual = lanes.when(going, lambda x: self._after(x, correction), state.residual)
             first_step = (state.counts == 0).all(0)
             helped = first_step | (_mass(residual) < _mass(state.residual) / 2)
             return Visits(counts, residual, done), going & more_than(spare // 2, ~done & helped)

@@ -1,0 +1,115 @@
+"""`Successors` over lanes, with the methods of the dense layouts in `transitions`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxmdp.core import factors, flows, krylov
+from jaxmdp.core.process import Discounting
+from jaxmdp.core.successors import Successors, densified, gathered, induced, mean_of
+
+# Up to here a chain is factored as a dense matrix, which takes a CPU 8 ms at most.
+MAX_FACTORED_STATES = 1024
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Listed:
+    """Tables with the lane first. Lanes may share the next states, the probabilities, or both."""
+
+    tables: Successors
+
+    into_lanes = staticmethod(functools.partial(jnp.moveaxis, source=0, destination=-1))
+    out_of_lanes = staticmethod(functools.partial(jnp.moveaxis, source=-1, destination=0))
+
+    @classmethod
+    def of(cls, tables: Successors) -> Self:
+        return cls(tables)
+
+    @property
+    def shared(self) -> bool:
+        return all(len(column) == 1 for column in jax.tree.leaves(self.tables))
+
+    @property
+    def num_terms(self) -> int:
+        return self.tables.probability.shape[3]
+
+    @property
+    def matrix_free(self) -> bool:
+        return self.tables.probability.shape[1] > MAX_FACTORED_STATES
+
+    def each_lane(self, function: Callable[..., Any], *args: Any, out_axes: int = -1) -> Any:
+        """Maps `function(table, *args)` of one model over the lanes."""
+        leaves, structure = jax.tree.flatten((self.tables, *args))
+        axes = [0, 0] + [-1] * (len(leaves) - 2)
+        in_axes = [
+            None if x.shape[axis] == 1 else axis for x, axis in zip(leaves, axes, strict=True)
+        ]
+        leaves = [
+            leaf.squeeze(axis) if mapped is None else leaf
+            for leaf, axis, mapped in zip(leaves, axes, in_axes, strict=True)
+        ]
+        shared = all(axis is None for axis in in_axes)
+        return jax.vmap(
+            lambda *leaves: function(*jax.tree.unflatten(structure, leaves)),
+            in_axes,
+            out_axes,
+            axis_size=1 if shared else None,
+        )(*leaves)
+
+    def expect(self, values: Float[Array, "S L"]) -> Float[Array, "S A L"]:
+        return self.each_lane(mean_of, values)
+
+    def drift(self, values: Float[Array, "S L"]) -> tuple[Array, Array]:
+        def change_and_size(table: Successors, values: Array) -> tuple[Array, Array]:
+            return (
+                mean_of(table, values, lambda there, here: there - here),
+                mean_of(table, values, lambda there, here: jnp.abs(there - here)),
+            )
+
+        return self.each_lane(change_and_size, values)
+
+    def under(self, policy: Array) -> Self:
+        if self.tables.probability.shape[2] == 1:
+            return self
+        return type(self)(self.each_lane(induced, policy, out_axes=0))
+
+    def _flows(self, mass: Float[Array, "S L"]) -> Float[Array, "S 1 K L"]:
+        return self.each_lane(lambda table, mass: table.probability * mass[:, None, None], mass)
+
+    def push(self, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
+        return self.each_lane(gathered, self._flows(mass))
+
+    def net_inflow(self, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
+        return flows.exact_balance(
+            mass, self._flows, lambda flow: self.each_lane(gathered, flow) - flow.sum((1, 2))
+        )
+
+    def matrix(self) -> Float[Array, "L S S"]:
+        """A chain's dense matrix."""
+        return densified(self.tables)[:, :, 0]
+
+    def factor(self, discounting: Discounting) -> factors.Factors:
+        if self.matrix_free:
+            return _MatrixFree(self, discounting)
+        return factors.decompose(*factors.system(self.matrix(), discounting))
+
+    def invert(self, discounting: Discounting) -> Float[Array, "S S L"]:
+        return jnp.moveaxis(factors.invert(*factors.system(self.matrix(), discounting)), 0, -1)
+
+    def take(self, chosen: Int[Array, "K"]) -> Self:
+        return jax.tree.map(lambda x: x if len(x) == 1 else x.take(chosen, 0, mode="clip"), self)
+
+
+class _MatrixFree(NamedTuple):
+    chain: Listed
+    discounting: Discounting
+
+    def solve(self, vector: Float[Array, "S L"], transpose: bool = False) -> Float[Array, "S L"]:
+        solve = functools.partial(krylov.solve, transpose=transpose)
+        return self.chain.each_lane(solve, self.discounting, vector)

@@ -1,0 +1,115 @@
+"""Transitions stored as a short list of next states for each state and action."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxmdp.core.memory import require_room
+from jaxmdp.core.products import dot
+
+# On a CPU, sums over this few successors are quickest written out. Longer ones store their terms,
+# so they go in chunks of this many that stay in the cache, which is three times as fast.
+_FEW_SUCCESSORS = 4
+_CHUNK_ENTRIES = 2**17
+_IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Successors:
+    """Transitions with at most `K` next states each. It stands wherever `transition` does.
+
+    Repeated next states add up. Pad a short row with any state and probability 0.
+
+    Attributes:
+        next_state: `[S, A, K]` integers, after any batch axes.
+        probability: The probability of each, of the same shape.
+
+    >>> import jaxmdp
+    >>> ring = Successors(next_state=[[[1]], [[2]], [[0]]], probability=[[[1]], [[1]], [[1]]])
+    >>> print(jaxmdp.evaluate(jaxmdp.MDP(ring, reward=[7, 0, 0], discount=0.5)))
+    [8. 2. 4.]
+    """
+
+    next_state: Int[Array, "*batch S A K"]
+    probability: Float[Array, "*batch S A K"]
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.probability.dtype
+
+
+Transition = Array | Successors
+
+
+def probabilities(transition: Transition) -> Float[Array, "*batch S A N"]:
+    """The probability of each outcome, where an outcome is a next state or a place in a list."""
+    return transition.probability if isinstance(transition, Successors) else transition
+
+
+def densified(table: Successors) -> Float[Array, "*batch S A S"]:
+    """The dense transitions of tables with any batch axes, if they fit in memory."""
+    next_state, probability = jnp.broadcast_arrays(table.next_state, table.probability)
+    shape = (*probability.shape[:-1], probability.shape[-3])
+    require_room("A dense array for these Successors", shape, table.dtype)
+    rows = jnp.indices(shape[:-1], sparse=True)
+    index = (*(row[..., None] for row in rows), next_state)
+    return jnp.zeros(shape, table.dtype).at[index].add(probability, **_IN_RANGE)
+
+
+def ahead(table: Successors, values: Float[Array, "S"]) -> Float[Array, "S A K"]:
+    """The value of each next state in one model."""
+    return values.at[table.next_state].get(**_IN_RANGE)
+
+
+def mean_of(
+    table: Successors,
+    values: Float[Array, "S"],
+    term: Callable[[Array, Array], Array] = lambda there, here: there,
+) -> Float[Array, "S A"]:
+    """The mean `term` of the next state's value and this one's. Not for differentiating."""
+    num_states, num_actions, size = table.probability.shape
+
+    def terms(table: Successors, here: Array) -> Array:
+        return table.probability * term(ahead(table, values), here[:, None, None])
+
+    def column(place: int) -> Array:
+        return terms(jax.tree.map(lambda x: x[..., place : place + 1], table), values)[..., 0]
+
+    if size <= _FEW_SUCCESSORS:
+        return functools.reduce(lax.add, map(column, range(size)))
+    chunk = min(num_states, max(1, _CHUNK_ENTRIES // (num_actions * size)))
+
+    def add_chunk(index: Array, means: Array) -> Array:
+        # Slices are clamped, so a short last chunk overlaps the one before it.
+        start = index * chunk
+        part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, chunk), (table, values))
+        total = dot(terms(*part).reshape(-1, size), jnp.ones(size, values.dtype), (1, 0))
+        return lax.dynamic_update_slice_in_dim(means, total.reshape(chunk, -1), start, 0)
+
+    def in_chunks() -> Array:
+        empty = jnp.zeros_like(table.probability[..., 0])
+        return lax.fori_loop(0, -(-num_states // chunk), add_chunk, empty)
+
+    return lax.platform_dependent(cpu=in_chunks, default=lambda: terms(table, values).sum(2))
+
+
+def gathered(table: Successors, flow: Float[Array, "S A K"]) -> Float[Array, "S"]:
+    """The total of one model's `flow` that arrives in each state."""
+    return jnp.zeros(len(flow), flow.dtype).at[table.next_state].add(flow, **_IN_RANGE)
+
+
+def induced(table: Successors, policy: Array) -> Successors:
+    """The one-action table that actions `[S]` or probabilities `[S, A]` induce in one model."""
+    num_states, num_actions, size = table.probability.shape
+    if policy.ndim == 2:
+        weighted = Successors(table.next_state, table.probability * policy[..., None])
+        return jax.tree.map(lambda x: x.reshape(num_states, 1, -1), weighted)
+    rows = (num_actions * jnp.arange(num_states, dtype=policy.dtype) + policy)[:, None]
+    return jax.tree.map(lambda x: x.reshape(-1, size).take(rows, 0, mode="clip"), table)

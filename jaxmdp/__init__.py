@@ -14,7 +14,13 @@ from jaxmdp.evaluation import (
 )
 from jaxmdp.model import MDP, reward_process, stack
 from jaxmdp.policies import epsilon_greedy_policy, greedy_policy, softmax_policy, uniform_policy
-from jaxmdp.policy_search import SearchResult, optimize_policy
+from jaxmdp.policy_search import (
+    SearchResult,
+    SearchState,
+    optimize_policy,
+    search_step,
+    start_search,
+)
 from jaxmdp.simulation import Step, Trajectory, reset, simulate, step
 from jaxmdp.solvers.average import AverageReward, AverageSolution, evaluate_average, solve_average
 from jaxmdp.solvers.constrained import ConstrainedSolution, solve_constrained
@@ -42,6 +48,7 @@ __all__ = [
     "ConstrainedSolution",
     "FiniteHorizonSolution",
     "SearchResult",
+    "SearchState",
     "SoftSolution",
     "Solution",
     "Status",
@@ -71,6 +78,7 @@ __all__ = [
     "q_values",
     "reset",
     "reward_process",
+    "search_step",
     "simulate",
     "softmax_policy",
     "solve",
@@ -79,6 +87,7 @@ __all__ = [
     "solve_finite_horizon",
     "solve_soft",
     "stack",
+    "start_search",
     "step",
     "successor_representation",
     "uniform_policy",

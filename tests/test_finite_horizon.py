@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxmdp import MDP, Status
-from jaxmdp.solvers.finite_horizon import (
+from jaxmdp import (
+    MDP,
+    Status,
     evaluate_finite_horizon,
     occupancy_finite_horizon,
     solve_finite_horizon,

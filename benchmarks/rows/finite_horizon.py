@@ -43,13 +43,17 @@ def _libraries(members: list[dict[str, Any]], scale: float) -> Iterator[Contende
 
         models = [DiscreteDP(m["reward"], m["transition"], m["discount"]) for m in members]
         yield Contender(
-            "quantecon", lambda: [backward_induction(dp, HORIZON)[0][0] for dp in models], scale=scale
+            "quantecon",
+            lambda: [backward_induction(dp, HORIZON)[0][0] for dp in models],
+            scale=scale,
         )
     if peers.installed("mdptoolbox"):
         from mdptoolbox.mdp import FiniteHorizon
 
         solvers = [
-            FiniteHorizon(m["transition"].swapaxes(0, 1).copy(), m["reward"], m["discount"], HORIZON)
+            FiniteHorizon(
+                m["transition"].swapaxes(0, 1).copy(), m["reward"], m["discount"], HORIZON
+            )
             for m in members
         ]
         yield Contender(
@@ -77,7 +81,13 @@ def backward(work: Workload, settings: Settings) -> Row:
 
     return Row(
         f"{HORIZON} steps: {work.title}",
-        [Contender("solve_finite_horizon", lambda: jaxmdp.solve_finite_horizon(mdp, HORIZON), first_values)],
+        [
+            Contender(
+                "solve_finite_horizon",
+                lambda: jaxmdp.solve_finite_horizon(mdp, HORIZON),
+                first_values,
+            )
+        ],
         [
             Contender("plain JAX", lambda: by_hand(None, None, arrays), lambda out: out[0][:, 0]),
             *_libraries(members, work.size / len(members)),

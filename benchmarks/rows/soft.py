@@ -67,7 +67,9 @@ def likelihood(work: Workload, settings: Settings) -> Row:
     @work.each
     @functools.partial(jax.value_and_grad, argnums=0)
     def ours(reward: jax.Array, counts: jax.Array, mdp: jaxmdp.MDP) -> jax.Array:
-        return (counts * jaxmdp.solve_soft(mdp.replace(reward=reward), TEMPERATURE).log_policy).sum()
+        return (
+            counts * jaxmdp.solve_soft(mdp.replace(reward=reward), TEMPERATURE).log_policy
+        ).sum()
 
     @work.each
     @functools.partial(jax.value_and_grad, argnums=0)

@@ -110,7 +110,7 @@ def _earned(process: Process, rule: Rule, later: tuple[Array, Array], decision: 
     q_values = jnp.where(jnp.isneginf(q_values), 0, q_values + _lookahead(process, deviation))
     if isinstance(rule, Softmax):
         q_values += rule.bonus(decision)
-    values = lanes.weighted_total(q_values, policy, 1)
+    values = (q_values * policy).sum(1)
     if isinstance(rule, Follow) and rule.bonus is not None:
         values += rule.bonus
     advantages = q_values - values[:, None] if isinstance(rule, Softmax) else None
@@ -155,13 +155,13 @@ def _plan_jvp(horizon: int, primals: tuple[Problem], tangents: tuple[Any]) -> tu
         own, decision, direct = given
         process, rule = _stage(shared, own)
         ahead = _lookahead(process, later[1])
-        mean = lanes.weighted_total(ahead, _policy(process, rule, decision), 1)
+        mean = (ahead * _policy(process, rule, decision)).sum(1)
         deviation, log_policy = direct.deviation + mean, None
         if isinstance(rule, Softmax):
             advantages = direct.advantages + (ahead - mean[:, None])
             log_policy = rule.log_policy_change(decision, advantages)
         # Tangents have a level too, which would otherwise cost the policy's tangent its digits.
-        common = lanes.total(deviation, 0) * (problem.floating.astype(mean.dtype) / len(mean))
+        common = jnp.where(problem.floating, deviation.mean(), 0)
         level = later[0] + ((direct.level + common) - process.discounting.leak * later[0])
         now = level, deviation - common
         return now, (now, log_policy)
@@ -191,8 +191,8 @@ def occupancy(problem: Problem, initial: Float[Array, "S"], horizon: int) -> Flo
         (process, rule), (states, ended) = _stage(shared, own), carry
         terminal = process.discounting.terminal
         # Dividing by the total stops rounding in the rows' sums from compounding.
-        total = lanes.total(states, 0) + ended
-        ended = (ended + lanes.total(jnp.where(terminal, states, 0), 0)) / total
+        total = states.sum() + ended
+        ended = (ended + jnp.where(terminal, states, 0).sum()) / total
         mass = jnp.where(terminal, 0, states / total)[:, None] * _policy(process, rule, None)
         return (arrivals(process.transition, mass), ended), mass
 

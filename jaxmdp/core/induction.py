@@ -81,7 +81,8 @@ class _Block(NamedTuple):
     values: Values
     rate: Float[Array, "L"]  # what each step added to the level, before discounting
     change: Float[Array, "S L"]  # in the deviation, on the last step
-    size: Float[Array, "L"]  # of the largest vector that a step rounded
+    size: Float[Array, "L"]  # of the last vector that a step rounded
+    most: Float[Array, "L"]  # bounds that of any, for a rule that does not vary
     collapsed: Bool[Array, "S L"]
 
 
@@ -178,14 +179,14 @@ class Induction(NamedTuple):
 
         steps = count.astype(leak.dtype)
         decay = 1 - leak * discounted_count(count, leak)
-        sizes = lanes.peak(state.values.deviation.high) + block.size
+        sizes = lanes.peak(state.values.deviation.high) + block.most
         step_error = self._step_error(sizes, block.rate)
         after = _Progress(
             remaining=remaining,
             values=block.values,
             bankable=jnp.ones_like(state.bankable),
             largest=largest,
-            rounding=decay * state.rounding + 2 * eps * (steps - 1) * block.size,
+            rounding=decay * state.rounding + 2 * eps * (steps - 1) * (block.size + high - low),
             error_bound=state.error_bound + steps * step_error,
             rate=rate,
             doubt=(high - low) + step_error,
@@ -206,17 +207,21 @@ class Induction(NamedTuple):
             leaked = (discounting.state_leak * bank)[:, None]
             return (reward - leaked) + discount * self.transitions.drift(bank)[0]
 
+        # The deviation's common part would never decay, and could come to cancel with the level.
+        shift = common_part(deviation.high)
+        level, deviation = level.plus(shift), deviation.plus(-shift)
         earned = (Maximum() if isinstance(rule, Softmax) else rule).values(self.rewards.mean)
         offset, bank = common_part(earned), jnp.where(state.bankable, deviation.high, 0)
         reward = lanes.when(
             bank != 0, deposit, lanes.widen(self.rewards.minus(offset), bank.shape[1])
         )
-        gain = common_part(rule.values(reward))
+        residual = lanes.stored(rule.values(reward))
+        gain = common_part(residual)
         reward = lanes.stored(reward - gain)
         trend = (offset - discounting.leak * level.high) + gain
 
         def step(done: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            _, later, size, rise, records = carry
+            _, later, rise, records = carry
             time = state.remaining - 1 - done
             q_values = lanes.stored(reward + discount * self.transitions.expect(later))
             now, *decision = _decide(_rule_at(self.rule, time), q_values)
@@ -226,15 +231,16 @@ class Induction(NamedTuple):
                 records,
                 (level.high + rise, bank + now, *decision),
             )
-            return later, now, jnp.maximum(size, jnp.abs(now)), rise, records
+            return later, now, rise, records
 
         pending = (deviation.high - bank) + deviation.low
-        start = pending, pending, jnp.abs(pending), jnp.zeros_like(trend), records
-        later, now, size, rise, records = lax.fori_loop(jnp.int32(0), count, step, start)
+        start = pending, pending, jnp.zeros_like(trend), records
+        later, now, rise, records = lax.fori_loop(jnp.int32(0), count, step, start)
         values = Values(level.plus(rise), Sum(bank, jnp.zeros_like(bank)).plus(now))
         ordinary = jnp.abs(values.deviation.high) + lanes.peak(earned - offset)
         collapsed = jnp.abs(bank) > _COLLAPSE * ordinary
-        return _Block(values, offset + gain, now - later, lanes.peak(size), collapsed), records
+        most = lanes.peak(pending) + _BLOCK * lanes.peak(residual - gain)
+        return _Block(values, offset + gain, now - later, lanes.peak(now), most, collapsed), records
 
     def _step_error(self, size: Array, rate: Array) -> Float[Array, "L"]:
         """A bound on what one step adds to the error, rounding of the inputs included."""

@@ -5,7 +5,7 @@ never fail. So the two take turns, in rounds that double in length, and a Krylov
 if it helps. That costs at most a few times what the better of the two would.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import lax
@@ -24,9 +24,18 @@ _SWEEPS_PER_STEP = 4
 _LAST_ROUND = 2**18
 
 
-class _Jumps(NamedTuple):
+class Jumps(Protocol):
     """The system with each row divided by its diagonal, which takes out the self-loops."""
 
+    @property
+    def diagonal(self) -> Float[Array, "S"]: ...
+
+    def step(self, vector: Array, transpose: bool) -> Array: ...
+
+    def multiply(self, vector: Array, transpose: bool) -> Array: ...
+
+
+class _Jumps(NamedTuple):
     moves: Successors
     leak: Float[Array, "S"]
     diagonal: Float[Array, "S"]
@@ -54,7 +63,10 @@ class _Jumps(NamedTuple):
 def solve(
     chain: Successors, discounting: Discounting, vector: Float[Array, "S"], transpose: bool
 ) -> Float[Array, "S"]:
-    jumps = _Jumps.of(chain, discounting)
+    return iterate(_Jumps.of(chain, discounting), vector, transpose)
+
+
+def iterate(jumps: Jumps, vector: Float[Array, "S"], transpose: bool) -> Float[Array, "S"]:
     source = vector if transpose else vector / jumps.diagonal
 
     def size(residual: Array) -> Array:

@@ -7,7 +7,7 @@ The lane axis `L` is always last, so a member's scalar `[L]` broadcasts against 
 import functools
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -148,6 +148,24 @@ def take(array: Array, chosen: Int[Array, "K"]) -> Array:
 def widen(tree: T, num_lanes: int) -> T:
     """Gives every leaf all the lanes, as a loop's carry needs."""
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*leaf.shape[:-1], num_lanes)), tree)
+
+
+def each(function: Callable[..., Any], tables: Any, *args: Any, out_axes: int = -1) -> Any:
+    """Maps a function of one model over the lanes, which are the first axis of `tables`."""
+    leaves, structure = jax.tree.flatten((tables, *args))
+    axes = [0] * len(jax.tree.leaves(tables)) + [-1] * len(jax.tree.leaves(args))
+    in_axes = [None if x.shape[axis] == 1 else axis for x, axis in zip(leaves, axes, strict=True)]
+    leaves = [
+        leaf.squeeze(axis) if mapped is None else leaf
+        for leaf, axis, mapped in zip(leaves, axes, in_axes, strict=True)
+    ]
+    shared = all(axis is None for axis in in_axes)
+    return jax.vmap(
+        lambda *leaves: function(*jax.tree.unflatten(structure, leaves)),
+        in_axes,
+        out_axes,
+        axis_size=1 if shared else None,
+    )(*leaves)
 
 
 def count(*trees: object) -> int:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxmdp.core import factors, flows, krylov
+from jaxmdp.core import factors, flows, krylov, lanes
 from jaxmdp.core.process import Discounting
 from jaxmdp.core.successors import Successors, densified, gathered, induced, mean_of
 
@@ -45,22 +45,7 @@ class Listed:
 
     def each_lane(self, function: Callable[..., Any], *args: Any, out_axes: int = -1) -> Any:
         """Maps `function(table, *args)` of one model over the lanes."""
-        leaves, structure = jax.tree.flatten((self.tables, *args))
-        axes = [0, 0] + [-1] * (len(leaves) - 2)
-        in_axes = [
-            None if x.shape[axis] == 1 else axis for x, axis in zip(leaves, axes, strict=True)
-        ]
-        leaves = [
-            leaf.squeeze(axis) if mapped is None else leaf
-            for leaf, axis, mapped in zip(leaves, axes, in_axes, strict=True)
-        ]
-        shared = all(axis is None for axis in in_axes)
-        return jax.vmap(
-            lambda *leaves: function(*jax.tree.unflatten(structure, leaves)),
-            in_axes,
-            out_axes,
-            axis_size=1 if shared else None,
-        )(*leaves)
+        return lanes.each(function, self.tables, *args, out_axes=out_axes)
 
     def expect(self, values: Float[Array, "S L"]) -> Float[Array, "S A L"]:
         return self.each_lane(mean_of, values)

@@ -72,15 +72,20 @@ def mean_of(
     table: Successors,
     values: Float[Array, "S"],
     term: Callable[[Array, Array], Array] = lambda there, here: there,
+    own: Float[Array, "S"] | None = None,
 ) -> Float[Array, "S A"]:
-    """The mean `term` of the next state's value and this one's. Not for differentiating."""
+    """The mean `term` of the next state's value and this one's. Not for differentiating.
+
+    A table that holds only some of the states needs their `own` values.
+    """
+    own = values if own is None else own
     num_states, num_actions, size = table.probability.shape
 
     def terms(table: Successors, here: Array) -> Array:
         return table.probability * term(ahead(table, values), here[:, None, None])
 
     def column(place: int) -> Array:
-        return terms(jax.tree.map(lambda x: x[..., place : place + 1], table), values)[..., 0]
+        return terms(jax.tree.map(lambda x: x[..., place : place + 1], table), own)[..., 0]
 
     if size <= _FEW_SUCCESSORS:
         return functools.reduce(lax.add, map(column, range(size)))
@@ -89,7 +94,7 @@ def mean_of(
     def add_chunk(index: Array, means: Array) -> Array:
         # Slices are clamped, so a short last chunk overlaps the one before it.
         start = index * chunk
-        part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, chunk), (table, values))
+        part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, chunk), (table, own))
         total = dot(terms(*part).reshape(-1, size), jnp.ones(size, values.dtype), (1, 0))
         return lax.dynamic_update_slice_in_dim(means, total.reshape(chunk, -1), start, 0)
 
@@ -97,12 +102,12 @@ def mean_of(
         empty = jnp.zeros_like(table.probability[..., 0])
         return lax.fori_loop(0, -(-num_states // chunk), add_chunk, empty)
 
-    return lax.platform_dependent(cpu=in_chunks, default=lambda: terms(table, values).sum(2))
+    return lax.platform_dependent(cpu=in_chunks, default=lambda: terms(table, own).sum(2))
 
 
-def gathered(table: Successors, flow: Float[Array, "S A K"]) -> Float[Array, "S"]:
-    """The total of one model's `flow` that arrives in each state."""
-    return jnp.zeros(len(flow), flow.dtype).at[table.next_state].add(flow, **_IN_RANGE)
+def gathered(table: Successors, flow: Float[Array, "S A K"], size: int = 0) -> Float[Array, "S"]:
+    """The total of one model's `flow` that arrives in each state, or in each of `size`."""
+    return jnp.zeros(size or len(flow), flow.dtype).at[table.next_state].add(flow, **_IN_RANGE)
 
 
 def induced(table: Successors, policy: Array) -> Successors:

@@ -7,15 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxmdp import inputs
 from jaxmdp.core.batching import over_batch
 from jaxmdp.core.memory import require_room
+from jaxmdp.core.successors import Successors, Transition, probabilities
 from jaxmdp.model import MDP
 from jaxmdp.problems.random import model_keys
 
 _MOVES = np.array([(-1, 0), (0, 1), (1, 0), (0, -1)])
+_TURNS = (0, 1, -1)  # straight on, and a slip to either side
 _FLOOR, _WALL, _START = ".", "#", "S"
 
 
@@ -26,6 +28,7 @@ def gridworld(
     slip: Any = 0.0,
     step_reward: Any = -1.0,
     exits: Mapping[str, Any] | None = None,
+    sparse: bool = False,
 ) -> MDP:
     """A gridworld from a text map.
 
@@ -40,6 +43,7 @@ def gridworld(
         step_reward: Paid on every step.
         exits: The characters that end an episode, each with an extra reward for entering it.
             By default `{"G": 0.0}`.
+        sparse: Whether to store the transitions as `Successors`, as a large map needs.
 
     >>> import jaxmdp
     >>> mdp = gridworld(["S#G", "..."], discount=0.5)
@@ -58,18 +62,19 @@ def gridworld(
             raise ValueError(f"exits has {symbol!r}. Use one character other than '.', '#' or 'S'.")
     cells = _read_map(layout, {_FLOOR, _WALL, _START, *exits})
     inputs.scalar("slip", slip, 0, 1)
-    require_room("transition", (cells.size, len(_MOVES), cells.size), jnp.result_type(float))
+    require_room("transition", _table_shape(cells.size, sparse), jnp.result_type(float))
     start = cells == (_START if _START in cells else _FLOOR)
     if not start.any():
         raise ValueError("layout has no cell to start from. Add an 'S' or a '.'.")
 
-    transition = _moves(cells == _WALL, slip)
-    reward = jnp.full(transition.shape[:2], step_reward, transition.dtype)
+    transition = _moves(cells == _WALL, slip, sparse)
+    reward = jnp.full((cells.size, len(_MOVES)), step_reward, transition.dtype)
     if inputs.is_traced(exits) or any(exits.values()):
         bonus = sum(
             jnp.where(cells.ravel() == symbol, 1.0 * value, 0) for symbol, value in exits.items()
         )
-        reward = reward[..., None] + jnp.asarray(bonus)[None, None]
+        entered = transition.next_state if sparse else np.arange(cells.size)[None, None]
+        reward = reward[..., None] + jnp.asarray(bonus)[entered]
     terminal = np.isin(cells, [_WALL, *exits]).ravel()
     return MDP(transition, reward, discount, initial=start.ravel() / start.sum(), terminal=terminal)
 
@@ -102,44 +107,53 @@ def maze(
     *,
     wall_probability: Any = 0.2,
     slip: Any = 0.2,
+    sparse: bool = False,
 ) -> MDP:
     """A `gridworld` with random walls, from the top left to the bottom right at -1 a step.
 
     Walls are independent, so they may cut cells off from the goal, the start included. An array
-    of keys gives a batch.
+    of keys gives a batch. `sparse` stores the transitions as `Successors`, as a large maze needs.
     """
     height, width = inputs.count("height", height), inputs.count("width", width)
     inputs.scalar("wall_probability", wall_probability, 0, 1)
     inputs.scalar("slip", slip, 0, 1)
     size = height * width
-    keys = model_keys(key, (size, len(_MOVES), size))
-    transition, terminal = _random_mazes(keys, (height, width), wall_probability, slip)
-    reward = np.full(transition.shape[:-1], -1, transition.dtype)
+    keys = model_keys(key, _table_shape(size, sparse))
+    transition, terminal = _random_mazes(keys, (height, width), sparse, wall_probability, slip)
+    reward = np.full(probabilities(transition).shape[:-1], -1, transition.dtype)
     return MDP(transition, reward, discount, initial=np.arange(size) == 0, terminal=terminal)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+def _table_shape(num_states: int, sparse: bool) -> inputs.Shape:
+    return num_states, len(_MOVES), len(_TURNS) if sparse else num_states
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def _random_mazes(
-    keys: PRNGKeyArray, shape: inputs.Shape, wall_probability: Array, slip: Array
-) -> tuple[Array, Array]:
-    def one(key: PRNGKeyArray) -> tuple[Array, Array]:
+    keys: PRNGKeyArray, shape: inputs.Shape, sparse: bool, wall_probability: Array, slip: Array
+) -> tuple[Transition, Array]:
+    def one(key: PRNGKeyArray) -> tuple[Transition, Array]:
         walls = jax.random.bernoulli(key, wall_probability, shape)
         walls = walls.at[0, 0].set(False).at[-1, -1].set(False)
         possible = inputs.nan_unless((wall_probability >= 0) & (wall_probability <= 1))
-        return _moves(walls, slip * possible), walls.at[-1, -1].set(True).ravel()
+        return _moves(walls, slip * possible, sparse), walls.at[-1, -1].set(True).ravel()
 
     return over_batch(one, keys.ndim)(keys)
 
 
-@jax.jit
-def _moves(walls: Bool[Array, "H W"], slip: Array) -> Float[Array, "S 4 S"]:
-    cells = np.indices(walls.shape).reshape(2, -1).T
-    rows, columns = np.moveaxis(cells[:, None] + _MOVES, -1, 0)
-    neighbours = np.ravel_multi_index((rows, columns), walls.shape, mode="clip")
-    states = np.arange(walls.size)
+@functools.partial(jax.jit, static_argnums=2)
+def _moves(walls: Bool[Array, "H W"], slip: Array, sparse: bool) -> Any:
+    states = jnp.arange(walls.size, dtype=jnp.int32)
+    cells = jnp.stack(jnp.unravel_index(states, walls.shape))
+    rows, columns = cells[..., None] + _MOVES.T[:, None].astype(np.int32)
+    neighbours = jnp.ravel_multi_index((rows, columns), walls.shape, mode="clip")
     targets = jnp.where(walls.ravel()[neighbours], states[:, None], neighbours)
-
-    def turned(turn: int) -> Array:
-        return jax.nn.one_hot(jnp.roll(targets, turn, axis=1), walls.size)
-
-    return (1 - slip) * turned(0) + slip / 2 * (turned(1) + turned(-1))
+    reached = [jnp.roll(targets, turn, axis=1) for turn in _TURNS]
+    chances = [1.0 - slip, slip / 2, slip / 2]
+    if sparse:
+        next_state = jnp.stack(reached, -1)
+        return Successors(next_state, jnp.broadcast_to(jnp.array(chances, float), next_state.shape))
+    return sum(
+        chance * jax.nn.one_hot(target, walls.size)
+        for chance, target in zip(chances, reached, strict=True)
+    )

@@ -9,8 +9,7 @@ import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
-from jaxmdp import MDP, optimize_policy
-from jaxmdp.policy_search import search_step, start_search
+from jaxmdp import MDP, optimize_policy, search_step, start_search
 from tests import models, reference
 
 
@@ -105,7 +104,7 @@ def test_a_shared_natural_step_weights_the_advantages_by_visits(rng):
     assert result.policy.shape == (3, 4, 3)
 
 
-def test_one_network_follows_the_mean_gradient_of_a_batch(rng, capsys):
+def test_one_network_follows_the_mean_gradient_of_a_batch(rng):
     transition, reward = several(rng, 3)
     features, start = rng.normal(size=(3, 4, 3, 2)), rng.normal(size=2)
     weights, history = start, []
@@ -120,12 +119,10 @@ def test_one_network_follows_the_mean_gradient_of_a_batch(rng, capsys):
     def network(params):
         return (features * params["weights"][None, None, None]).sum(-1)
 
-    options = {"logits": network, "params": {"weights": start}, "shared": True, "progress": True}
+    options = {"logits": network, "params": {"weights": start}, "shared": True}
     result = optimize_policy(MDP(transition, reward, 0.9), optax.sgd(1.0), 4, **options)
     assert_allclose(result.params["weights"], weights, atol=1e-5)
     assert_allclose(result.history, history, rtol=1e-5)
-    jax.effects_barrier()
-    assert "4/4" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("natural", [False, True])
@@ -154,6 +151,17 @@ def test_meta_gradients_through_adam_up_to_discount_one():
     ends = [[final_return(settings + x)[0] for x in sign * np.eye(3)] for sign in (-2e-3, 2e-3)]
     assert_allclose(final_return(settings)[1], np.diff(ends, axis=0)[0] / 4e-3, rtol=2e-3)
     assert_allclose(final_return(np.float32([1, 1, 2]))[0], -2, rtol=1e-4)
+
+
+def test_a_progress_bar_changes_no_result(monkeypatch, capsys):
+    pytest.importorskip("tqdm")
+    monkeypatch.setattr("jaxmdp.policy_search.progress._WORK_PER_REPORT", 0)
+    mdp, optimizer = jaxmdp.problems.three_state(), optax.sgd(0.1)
+    # No interval between reports divides a prime.
+    shown, plain = (optimize_policy(mdp, optimizer, 211, progress=flag) for flag in (True, False))
+    assert_allclose(shown.history, plain.history, rtol=1e-5)
+    jax.effects_barrier()
+    assert "211/211" in capsys.readouterr().err
 
 
 def test_progress_names_what_it_needs(monkeypatch):

@@ -15,10 +15,11 @@ from jaxtyping import Array, Float
 from jaxmdp import inputs
 from jaxmdp.core.batching import over_batch
 from jaxmdp.core.memory import require_room
+from jaxmdp.core.successors import probabilities
 from jaxmdp.evaluation import as_temperature
 from jaxmdp.model import MDP, require_model
 from jaxmdp.policy_search.method import Method, anywhere
-from jaxmdp.policy_search.progress import reporter
+from jaxmdp.policy_search.progress import scan_with_bar
 
 
 @jax.tree_util.register_dataclass
@@ -174,18 +175,19 @@ def _search(
     temperature: Array | None,
 ) -> SearchResult:
     update = _each(method, mdp, functools.partial(method.update, optimizer))
-    report = reporter(steps, mdp.transition.size) if progress else None
 
     # This is `_step` without the policy, which only the end needs.
-    def step(carry: tuple[Any, Any], done: Array | None) -> tuple[tuple[Any, Any], Array]:
+    def step(carry: tuple[Any, Any], _: None) -> tuple[tuple[Any, Any], Array]:
         params, optimizer_state, value = update(mdp, *carry, temperature)
-        if report and done is not None:
-            report(done, value)
         return (params, optimizer_state), value
 
     start = _start(method, optimizer, mdp, params)
-    counts = jnp.arange(1, steps + 1) if progress else None
-    (params, _), history = lax.scan(step, (start.params, start.optimizer_state), counts, steps)
+    carry = start.params, start.optimizer_state
+    if progress and steps:
+        work = probabilities(mdp.transition).size
+        (params, _), history = scan_with_bar(step, carry, steps, work)
+    else:
+        (params, _), history = lax.scan(step, carry, length=steps)
     logits = _each(method, mdp, method.logits)(params)
     policy = _each(method, mdp, method.policy)(mdp, params)
     return SearchResult(params, logits, policy, jnp.moveaxis(history, 0, -1))

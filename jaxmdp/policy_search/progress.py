@@ -1,46 +1,72 @@
 """A progress bar that a compiled loop can drive."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
+
+T = TypeVar("T")
 
 _MAX_REPORTS = 100
-# Work is counted in transition probabilities read. A report costs under 1% of this much on a CPU.
-_WORK_PER_REPORT = 2e7
+# Work is counted in transition probabilities read. On a CPU a report costs about 1% of this much.
+_WORK_PER_REPORT = 4e7
 # The work that a step costs however small the model is.
 _WORK_PER_STEP = 5e3
 
 
-def reporter(steps: int, work: int) -> Callable[[Int[Array, ""], Float[Array, "..."]], None]:
-    """A function for a loop to call after each step, with the steps done and the objective."""
+def scan_with_bar(
+    step: Callable[[T, None], tuple[T, Array]], start: T, steps: int, work: int
+) -> tuple[T, Float[Array, "steps ..."]]:
+    """`lax.scan` of a step that does `work` and gives an objective, which the bar shows.
+
+    Reports come between inner loops, so each step is compiled as it would be without them.
+    """
+    show = _bar(steps)
+    least = math.ceil(max(steps / _MAX_REPORTS, _WORK_PER_REPORT / (work + _WORK_PER_STEP)))
+    # Steps left over need a loop of their own, which doubles the time to compile.
+    interval = min(range(least, 2 * least + 1), key=lambda interval: steps % interval)
+    count, left_over = divmod(steps, interval)
+
+    def run(length: int, carry: T, done: Array | int) -> tuple[T, Array]:
+        carry, history = lax.scan(step, carry, length=length)
+        jax.debug.callback(show, done, _mean(lax.stop_gradient(history[-1])))
+        return carry, history
+
+    carry, parts = start, []
+    if count:
+        ends = interval * jnp.arange(1, count + 1)
+        carry, history = lax.scan(functools.partial(run, interval), carry, ends)
+        parts.append(lax.collapse(history, 0, 2))
+    if left_over:
+        carry, history = run(left_over, carry, steps)
+        parts.append(history)
+    return carry, jnp.concatenate(parts)
+
+
+def _bar(steps: int) -> Callable[[Array, Array], None]:
     try:
         from tqdm.auto import tqdm
     except ImportError:
         raise ImportError("progress=True needs tqdm: pip install 'jaxmdp[progress]'.") from None
-    interval = math.ceil(max(steps / _MAX_REPORTS, _WORK_PER_REPORT / (work + _WORK_PER_STEP)))
     bar: Any = None
 
     def show(done: Array, objective: Array) -> None:
         nonlocal bar
         # Every run of the compiled loop calls this same function.
-        if done == 1 or bar is None:
-            bar = tqdm(total=steps, unit="step")
+        if bar is None or int(done) <= bar.n:
+            bar = tqdm(total=steps, initial=int(done), unit="step")
         bar.set_postfix(objective=float(objective), refresh=False)
         bar.update(int(done) - bar.n)
-        if done == steps:
+        if bar.n == steps:
             bar.close()
 
-    def report(done: Array, objective: Array) -> None:
-        due = (done == 1) | (done % interval == 0) | (done == steps)
-        objective = lax.stop_gradient(objective)
-        lax.cond(due, lambda: jax.debug.callback(show, done, _mean(objective)), lambda: None)
-
-    return report
+    return show
 
 
 @custom_vmap

@@ -7,8 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
-from jaxmdp import MDP, Status
-from jaxmdp.solvers.constrained import solve_constrained
+from jaxmdp import MDP, Status, solve_constrained
 from tests import constrained_reference, models, reference
 
 STATES, ACTIONS, BUDGETS = 18, 3, 3  # enough states for sweeps

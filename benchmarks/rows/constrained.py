@@ -9,7 +9,7 @@ import scipy.optimize
 import jaxmdp
 from benchmarks.timing import Contender
 from benchmarks.workloads import Row, Settings, Workload, garnets, on
-from jaxmdp.solvers.constrained import ConstrainedSolution, solve_constrained
+from jaxmdp import ConstrainedSolution, solve_constrained
 from tests import constrained_reference
 
 _LINEAR_PROGRAMMES = 32

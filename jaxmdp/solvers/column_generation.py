@@ -138,9 +138,11 @@ def _reply(problem: Problem, prices: Array, warm_start: Array, wanted: Array) ->
 
 
 def _reachable(system: System, start: Bool[Array, "S"]) -> Bool[Array, "S"]:
+    dtype = system.discounting.leak.dtype
+
     def grow(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         reached, _ = carry
-        more = reached | (system.step(reached.astype(system.transition.dtype), transpose=True) > 0)
+        more = reached | (system.step(reached.astype(dtype), transpose=True) > 0)
         return more, (more != reached).any() & ~more.all()
 
     return lax.while_loop(lambda carry: carry[1], grow, (start, ~start.all()))[0]

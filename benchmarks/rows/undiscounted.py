@@ -27,7 +27,7 @@ def _backup(transition: Array, reward: Array, values: Array) -> Array:
 def _policy_iteration(
     transition: Array, reward: Array, actions: Array, evaluate: Callable[..., Any]
 ) -> Array:
-    """`evaluate` takes `I - P` and the rewards, and gives the values to improve on and an answer."""
+    """`evaluate` takes `I - P` and the rewards, and gives values to improve on and an answer."""
     states, identity = jnp.arange(len(reward)), jnp.eye(len(reward))
 
     def improve(carry: tuple[Array, ...]) -> tuple[Array, ...]:

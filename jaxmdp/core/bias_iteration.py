@@ -67,8 +67,7 @@ def _compare(
         depth, rivals = state.depth, state.rivals
         term = expansion.refine(state.pending)
         gaps = expansion.leads(term)
-        class_error = jnp.where(depth == _GAIN, gain.centred_error, 0)
-        noise, value_noise = expansion.noise(term, class_error, rivals & active)
+        noise, value_noise = expansion.noise(term, rivals & active)
         # A gap in delay is what a loop would add to the bias, so the accuracy promised suffices.
         allowed = default_rtol(gaps.dtype) / 4 * jnp.abs(state.bias.values)[:, None]
         better = gaps > 2 * expansion.eps * term.size + slack * noise + allowed
@@ -149,7 +148,7 @@ def optimise(
         long_run = summarise(expansion, gain, found.bias, found.gain_gaps)
 
         bias, margin = found.bias.values, 2 * expansion.eps * jnp.abs(found.bias.values)
-        gain_rose = (gain.values > search.best_gain + gain.error).any(0)
+        gain_rose = (gain.values > search.best_gain).any(0)
         gain_fell = (gain.values < search.best_gain - 2 * gain.error - gain.centred_error).any(0)
         best_bias = jnp.where(gain_rose, -jnp.inf, search.best_bias)
         bias_rose = (bias > best_bias + margin).any(0) & ~gain_fell
@@ -160,7 +159,8 @@ def optimise(
         error = expansion.error_bound(step_error)
         # Idling instead could add as much as the comparison of delays allowed.
         error += jnp.where(found.tied.any((0, 1)), default_rtol(bias.dtype) / 4 * jnp.abs(bias), 0)
-        regressed = gain_fell | (bias < best_bias - 2 * error).any(0)
+        # Only a search that has had to ignore some gaps can end below where it has been.
+        regressed = (slack > 0) & (gain_fell | (bias < best_bias - 2 * error).any(0))
         time = expansion.structure.steps()
         nearer = transitions.expect(time) < (1 - expansion.rounding) * time[:, None]
         fixed = chosen | (available & terminal[:, None])

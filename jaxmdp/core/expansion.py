@@ -37,7 +37,7 @@ class Gain(NamedTuple):
 
     values: Float[Array, "S L"]  # 0 where rounding could explain it
     error: Float[Array, "S L"]  # bounds the rounding in `values`; 0 where all classes have gain 0
-    centred: Float[Array, "S L"]  # less a level that all rewards share
+    centred: Float[Array, "S L"]  # less a shared level, and equal where rounding could explain it
     centred_error: Float[Array, "S L"]
     excess: Term  # the start of the bias
 
@@ -89,7 +89,13 @@ class Expansion(NamedTuple):
         error = self.rounding * structure.at_anchor(jnp.where(earning, jnp.abs(level) + scale, 0))
         excess = Term(jnp.zeros_like(centred), reward - centred[:, None], size + scale[:, None])
         values = jnp.where(jnp.abs(values) > error, values, 0)
-        return Gain(values, error, centred, self.rounding * scale, excess)
+        centred_error = self.rounding * scale
+        agrees = jnp.abs(centred[:, None] - centred) <= centred_error[:, None] + centred_error
+        merged = lanes.largest(
+            jnp.where(agrees & structure.anchors[:, None], centred[:, None], -jnp.inf), 0
+        )
+        merged = jnp.where(jnp.isneginf(merged), centred, merged)
+        return Gain(values, error, merged, centred_error, excess)
 
     def refine(self, start: Term) -> Term:
         """Solves for a term, given a guess of its values and its rewards in place of advantages.
@@ -140,13 +146,12 @@ class Expansion(NamedTuple):
         return total + self.structure.limit(total)
 
     def noise(
-        self, term: Term, class_error: Float[Array, "S L"], wanted: Bool[Array, "S A L"]
+        self, term: Term, wanted: Bool[Array, "S A L"]
     ) -> tuple[Float[Array, "S A L"], Float[Array, "S L"]]:
         """How far rounding may have moved the `wanted` leads, and the values.
 
         Errors in one state reach the others along the chain. Where that could decide a comparison,
-        it is measured on *probes*: errors of the right size with fixed signs. `class_error` is
-        that of the values that the term was given in each closed class.
+        it is measured on *probes*: errors of the right size with fixed signs.
         """
         structure, step_error = self.structure, self.step_error(term)
         unresolved = step_error + self.rounding * jnp.abs(term.values)
@@ -157,13 +162,10 @@ class Expansion(NamedTuple):
         def probe(index: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
             sign = jnp.asarray(signs, local.dtype)[index]
             mean, values = structure.split(sign * step_error)
-            # An error in a class's gain moves the whole class alike, and is all that moves it.
-            values = jnp.where(structure.recurrent & (class_error > 0), 0, values)
-            values += structure.at_anchor(sign * class_error)
             moved = jnp.abs(self.drift(values)[0]) + jnp.abs(mean)[:, None]
             return jnp.maximum(found[0], moved), jnp.maximum(found[1], jnp.abs(values))
 
-        most = 4 * lanes.peak(self.error_bound(step_error) + step_error + class_error)
+        most = 4 * lanes.peak(self.error_bound(step_error) + step_error)
         close = wanted & (jnp.abs(self.leads(term)) <= local + most)
         count = jnp.where(close.any(), _NUM_PROBES, 0).astype(jnp.int32)
         nothing = jnp.zeros_like(local), jnp.zeros_like(step_error)
@@ -224,7 +226,7 @@ def evaluate(
     gain = lanes.widen(expansion.gain(rewards, bonus), num_lanes)
     by_gain = expansion.refine(gain.as_term())
     gaps = expansion.leads(by_gain)
-    noise, _ = expansion.noise(by_gain, gain.centred_error, gaps != 0)
+    noise, _ = expansion.noise(by_gain, gaps != 0)
     gaps = jnp.where(jnp.abs(gaps) > noise, gaps, 0)
     result = summarise(expansion, gain, expansion.refine(gain.excess), gaps)
     return result if bonus is None else result._replace(excess=result.excess - bonus[:, None])

@@ -11,6 +11,9 @@ from jaxtyping import Array, Bool
 
 T = TypeVar("T")
 
+# Gathered members run in at most this many rounds, of at least this many members.
+_ROUNDS, _MIN_WIDTH = 16, 32
+
 
 @custom_vmap
 def _for_any_member(flag: Array) -> Array:
@@ -19,7 +22,7 @@ def _for_any_member(flag: Array) -> Array:
 
 @_for_any_member.def_vmap
 def _for_any_member_mapped(size: int, mapped: Any, flags: Array) -> tuple[Array, bool]:
-    return _for_any_member(flags.any()), False
+    return _for_any_member(flags.any(0)), False
 
 
 def if_needed(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
@@ -32,3 +35,49 @@ def if_needed(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -
         return jax.tree.map(lambda new, old: jnp.where(needed, new, old), compute(), otherwise)
 
     return lax.cond(_for_any_member(needed), choose, lambda: otherwise)
+
+
+def only_if_needed(function: Callable[..., T]) -> Callable[[Array, Any, T], T]:
+    """Makes `(needed, arguments, otherwise)` into `function(*arguments)` if `needed`.
+
+    Under `vmap`, the members that need it are gathered, so the others pay nothing.
+    """
+
+    def in_place(needed: Array, arguments: Any, otherwise: T) -> T:
+        return if_needed(needed, lambda: function(*arguments), otherwise)
+
+    run = custom_vmap(in_place)
+
+    @run.def_vmap
+    def run_mapped(size: int, mapped: Any, needed: Array, arguments: Any, otherwise: T) -> Any:
+        all_mapped = jax.tree.map(lambda _: True, otherwise)
+        if size <= _MIN_WIDTH:
+            axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
+            return jax.vmap(in_place, axes)(needed, arguments, otherwise), all_mapped
+
+        def spread(leaf: Array, is_mapped: bool) -> Array:
+            return leaf if is_mapped else jnp.broadcast_to(leaf, (size, *leaf.shape))
+
+        needed, results = jax.tree.map(spread, (needed, otherwise), (mapped[0], mapped[2]))
+        width = max(-(-size // _ROUNDS), _MIN_WIDTH)
+        wanted = _for_any_member(needed)
+        (order,) = jnp.nonzero(wanted, size=size + width, fill_value=size)
+
+        def gathered(index: Array, results: T) -> T:
+            chosen = lax.dynamic_slice_in_dim(order, index * width, width)
+
+            def one(member: Array) -> T:
+                def own(leaf: Array, is_mapped: bool = True) -> Array:
+                    return lax.dynamic_index_in_dim(leaf, member, 0, False) if is_mapped else leaf
+
+                new = function(*jax.tree.map(own, arguments, mapped[1]))
+                return jax.tree.map(
+                    lambda x, old: jnp.where(own(needed), x, own(old)), new, results
+                )
+
+            part = jax.vmap(one)(chosen)
+            return jax.tree.map(lambda x, new: x.at[chosen].set(new, mode="drop"), results, part)
+
+        return lax.fori_loop(0, -(-wanted.sum() // width), gathered, results), all_mapped
+
+    return run

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxmdp.core import graph, lanes
+from jaxmdp.core import graph, lanes, mixing
 from jaxmdp.core.batching import scheduled
 from jaxmdp.core.implicit import Equation
 from jaxmdp.core.linear import System
@@ -16,7 +16,7 @@ from jaxmdp.core.process import Discounting
 from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
 from jaxmdp.core.structure import analyse, dense
 from jaxmdp.core.successors import Transition
-from jaxmdp.core.transitions import Transitions
+from jaxmdp.core.transitions import Stacked, Transitions
 
 
 class Chain(NamedTuple):
@@ -108,11 +108,19 @@ EXPANSIONS = [scheduled(functools.partial(_expand, transpose=flag)) for flag in 
 def _limit_from(
     transitions: Transitions, policy: Array, terminal: Array, start: Array, *, num_lanes: int
 ) -> Float[Array, "S L"]:
-    structure = analyse(transitions.under(policy), terminal)
-    # However long it takes, all mass ends in the closed class if there is only one.
-    matters = structure.recurrent | (structure.anchors.sum(0) > 1)
-    lost = (structure.out_of_range() & matters).any(0)
-    return jnp.where(lost, jnp.nan, structure.limit(start, transpose=True))
+    chain, start = lanes.stored(transitions.under(policy)), lanes.widen(start, num_lanes)
+
+    def directly(_: Array) -> Array:
+        structure = analyse(chain, terminal)
+        # However long it takes, all mass ends in the closed class if there is only one.
+        matters = structure.recurrent | (structure.anchors.sum(0) > 1)
+        lost = (structure.out_of_range() & matters).any(0)
+        return jnp.where(lost, jnp.nan, structure.limit(start, transpose=True))
+
+    if not (isinstance(chain, Stacked) and mixing.pays(chain)):
+        return directly(start)
+    shares, found = mixing.stationary(chain, lanes.widen(~terminal.any(0), num_lanes))
+    return lanes.when(~found, directly, shares * lanes.total(start, 0))
 
 
 @jax.custom_jvp

@@ -1,16 +1,19 @@
 """The long-run reward per step, of a given policy and of the best one."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmdp.core import limit
-from jaxmdp.core.batching import over_batch
+from jaxmdp.core import limit, shortcut
+from jaxmdp.core.batching import over_batch, scheduled
+from jaxmdp.core.gate import only_if_needed
 from jaxmdp.core.implicit import Equation
 from jaxmdp.core.long_run import gain_and_bias
+from jaxmdp.core.process import Process
 from jaxmdp.evaluation import for_policy
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process, require_model, signed
@@ -100,22 +103,58 @@ def solve_average(mdp: MDP, *, max_iterations: Any = None) -> AverageSolution:
     return _solve_batch(mdp, limits)
 
 
+class _Found(NamedTuple):
+    terms: Float[Array, "3 S"]
+    actions: Int[Array, "S"]
+    optimal_actions: Bool[Array, "S A"]
+    error_bound: Float[Array, ""]
+    iterations: Int[Array, ""]
+    status: Int[Array, ""]
+
+
+_confirm = scheduled(shortcut.confirm)
+
+
+@only_if_needed
+def _finish(process: Process, limits: newton.Limits, start: newton.Optimum) -> _Found:
+    best = undiscounted.finish(process, jnp.bool_(True), limits, start)
+    return _Found(
+        best.long_run.terms,
+        best.actions,
+        best.optimal_actions,
+        best.gain_bound,
+        best.iterations,
+        best.status,
+    )
+
+
+def _find(process: Process, limits: newton.Limits, valid: Bool[Array, ""]) -> _Found:
+    transition, rewards, discounting = process
+    near = undiscounted.approach(process, jnp.bool_(True), "auto", limits, None, valid)
+    valid, terminal = near.status != Status.INVALID.value, discounting.terminal
+    terms, error, confirmed = _confirm(transition, rewards, terminal, near.actions, near.deviation)
+    chosen = jax.nn.one_hot(near.actions, rewards.mean.shape[1], dtype=bool)
+    optimal = chosen | (terminal[:, None] & ~jnp.isneginf(rewards.mean))
+    status = jnp.where(valid, jnp.int32(Status.CONVERGED.value), near.status)
+    found = _Found(terms, near.actions, optimal, error, near.iterations, status)
+    return _finish(valid & ~confirmed, (process, limits, near), found)
+
+
 @jax.jit
 def _solve_batch(mdp: MDP, limits: newton.Limits) -> AverageSolution:
     def one(mdp: MDP) -> AverageSolution:
         process = as_process(mdp)
-        start = undiscounted.approach(process, jnp.bool_(True), "auto", limits, None, mdp._valid)
-        best = undiscounted.finish(process, jnp.bool_(True), limits, start)
-        gain, bias = gain_and_bias(Equation(process, best.actions), best.long_run.terms)
-        valid = best.status != Status.INVALID.value
+        found = _find(*lax.stop_gradient((process, limits)), mdp._valid)
+        gain, bias = gain_and_bias(Equation(process, found.actions), found.terms)
+        valid = found.status != Status.INVALID.value
         return AverageSolution(
             gain=signed(mdp, gain) * nan_unless(valid),
             bias=signed(mdp, bias) * nan_unless(valid),
-            actions=jnp.where(valid, best.actions, -1),
-            optimal_actions=best.optimal_actions & valid,
-            error_bound=best.gain_bound * nan_unless(valid),
-            iterations=best.iterations,
-            status=best.status,
+            actions=jnp.where(valid, found.actions, -1),
+            optimal_actions=found.optimal_actions & valid,
+            error_bound=found.error_bound * nan_unless(valid),
+            iterations=found.iterations,
+            status=found.status,
         )
 
     return over_batch(one, len(mdp.batch_shape))(mdp)

@@ -12,16 +12,15 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
-from jaxmdp.core.expansion import Expansion, Gain, LongRun, Term, summarise
+from jaxmdp.core.expansion import Expansion, LongRun, Term, summarise
 from jaxmdp.core.process import Rewards, default_rtol
 from jaxmdp.core.transitions import Transitions
 
 _GAIN, _BIAS, _DELAY = range(3)
 # Any gap above its own rounding is tried at first, since a rare exit can magnify it. After this
-# many steps that achieved nothing, a gap must also exceed the noise, and then twice as much again.
+# many steps that achieved nothing, a gap must also exceed the noise, and then ever more of it.
 _FREE_SETBACKS = 2
-_ACCURATE_SETBACKS = 4
-_MAX_SETBACKS = 8
+_MAX_SETBACKS = 12
 
 
 class Optimum(NamedTuple):
@@ -50,7 +49,9 @@ class _Comparison(NamedTuple):
     depth: Int[Array, ""]
     pending: Term  # the start of the next term
     rivals: Bool[Array, "S A L"]  # the other actions that still tie
+    behind: Bool[Array, "S A L"]  # whether an action has only tied thanks to the noise
     proposal: Int[Array, "S L"]
+    gambles: Bool[Array, "S L"]  # whether the proposed action is one of those
     material: Bool[Array, "L"]  # whether the proposal should raise the gain or the bias
     unresolved: Bool[Array, "L"]  # whether refinement failed where it was needed
     gain_gaps: Float[Array, "S A L"]
@@ -59,9 +60,9 @@ class _Comparison(NamedTuple):
 
 
 def _compare(
-    expansion: Expansion, gain: Gain, others: Array, slack: Float[Array, "L"], active: Array
+    expansion: Expansion, others: Array, slack: Float[Array, "L"], active: Array
 ) -> _Comparison:
-    actions = expansion.policy
+    actions, gain = expansion.policy, expansion.gain
 
     def next_term(state: _Comparison) -> _Comparison:
         depth, rivals = state.depth, state.rivals
@@ -83,7 +84,10 @@ def _compare(
             depth=depth + 1,
             pending=lanes.select(depth == _GAIN, gain.excess, Term(0 * term.values, *delay)),
             rivals=rivals,
+            behind=state.behind | (gaps < 0),
             proposal=jnp.where(switch, best, state.proposal),
+            gambles=state.gambles
+            | (switch & lanes.under(best, state.behind.astype(jnp.int8)).astype(bool)),
             material=state.material | (switch.any(0) & (depth < _DELAY)),
             unresolved=state.unresolved | (doubtful.any((0, 1)) & ~expansion.settled(term)),
             gain_gaps=jnp.where((depth == _GAIN) & ~rivals & others, gaps, state.gain_gaps),
@@ -101,7 +105,9 @@ def _compare(
         depth=jnp.where(varies, _GAIN, _BIAS).astype(jnp.int32),
         pending=lanes.select(varies, gain.as_term(), gain.excess),
         rivals=others,
+        behind=jnp.zeros_like(others),
         proposal=actions,
+        gambles=jnp.zeros_like(others[:, 0]),
         material=no,
         unresolved=no,
         gain_gaps=zeros.advantages,
@@ -114,6 +120,8 @@ def _compare(
 class _Search(NamedTuple):
     optimum: Optimum
     proposal: Int[Array, "S L"]
+    gambles: Bool[Array, "S L"]
+    refuted: Bool[Array, "S A L"]  # actions that seemed to tie, and turned out worse
     material: Bool[Array, "L"]
     active: Bool[Array, "L"]
     setbacks: Int[Array, "L"]
@@ -138,14 +146,13 @@ def optimise(
 
     def step(search: _Search) -> _Search:
         actions, setbacks = search.proposal, search.setbacks
-        expansion = Expansion.of(transitions, terminal, actions)
-        gain = expansion.gain(rewards)
-        chosen = lanes.choices(actions, num_actions)
-        doublings = (setbacks - _FREE_SETBACKS).astype(gain.values.dtype)
+        expansion = Expansion.of(transitions, rewards, terminal, actions)
+        gain, chosen = expansion.gain, lanes.choices(actions, num_actions)
+        doublings = (setbacks - _FREE_SETBACKS).astype(gain.values.dtype) / 2
         slack = jnp.where(doublings < 0, 0, jnp.exp2(doublings))
-        others = available & ~chosen & ~terminal[:, None]
-        found = _compare(expansion, gain, others, slack, search.active)
-        long_run = summarise(expansion, gain, found.bias, found.gain_gaps)
+        others = available & ~chosen & ~terminal[:, None] & ~search.refuted
+        found = _compare(expansion, others, slack, search.active)
+        long_run = summarise(expansion, found.bias, found.gain_gaps)
 
         bias, margin = found.bias.values, 2 * expansion.eps * jnp.abs(found.bias.values)
         gain_rose = (gain.values > search.best_gain).any(0)
@@ -155,12 +162,16 @@ def optimise(
         setbacks += (search.material & ~gain_rose & ~bias_rose).astype(jnp.int32)
 
         hidden = jnp.where(found.tied, long_run.excess + expansion.eps * found.bias.size, 0)
-        step_error = expansion.step_error(found.bias) + jnp.maximum(lanes.best(hidden), 0)
-        error = expansion.error_bound(step_error)
+        hidden = jnp.maximum(lanes.best(hidden), 0)
+        error = expansion.error_bound(expansion.step_error(found.bias))
+        rtol = default_rtol(bias.dtype)
+        tolerance = rtol * lanes.peak(jnp.abs(bias) + expansion.mean(found.bias.size))
+        fell = gain_fell | (bias < best_bias - 2 * error - tolerance).any(0)
+        error += expansion.error_bound(hidden)
         # Idling instead could add as much as the comparison of delays allowed.
-        error += jnp.where(found.tied.any((0, 1)), default_rtol(bias.dtype) / 4 * jnp.abs(bias), 0)
-        # Only a search that has had to ignore some gaps can end below where it has been.
-        regressed = (slack > 0) & (gain_fell | (bias < best_bias - 2 * error).any(0))
+        error += jnp.where(found.tied.any((0, 1)), rtol / 4 * jnp.abs(bias), 0)
+        # A search that has ignored no gap is sound anyway: its gain rose by too little to show.
+        regressed = (slack > 0) & (fell | (lanes.peak(hidden) > tolerance))
         time = expansion.structure.steps()
         nearer = transitions.expect(time) < (1 - expansion.rounding) * time[:, None]
         fixed = chosen | (available & terminal[:, None])
@@ -173,14 +184,16 @@ def optimise(
             lasting=found.rivals | fixed,
             passing=found.tied & nearer & ~expansion.structure.recurrent[:, None],
             error=error,
-            gain_error=lanes.peak(gain.error + gain.centred_error + lanes.best(hidden)),
-            accurate=finished & sound & (setbacks <= _ACCURATE_SETBACKS),
+            gain_error=lanes.peak(gain.error + gain.centred_error + hidden),
+            accurate=finished & sound,
             finished=finished,
             steps=search.optimum.steps + 1,
         )
         after = _Search(
             optimum=optimum,
             proposal=found.proposal,
+            gambles=found.gambles,
+            refuted=search.refuted | (chosen & (search.gambles & fell)[:, None]),
             material=found.material,
             active=~finished & (optimum.steps < limit) & (setbacks < _MAX_SETBACKS),
             setbacks=setbacks,
@@ -191,6 +204,16 @@ def optimise(
 
     blank = Optimum.zeros(rewards.mean)
     lowest = blank.error - jnp.inf
-    start = _Search(blank, actions, blank.finished, limit > 0, blank.steps, lowest, lowest)
+    start = _Search(
+        blank,
+        actions,
+        blank.long_run.idle,
+        blank.tied,
+        blank.finished,
+        limit > 0,
+        blank.steps,
+        lowest,
+        lowest,
+    )
     start = lanes.widen(start, num_lanes)
     return lax.while_loop(lambda search: search.active.any(), step, start).optimum

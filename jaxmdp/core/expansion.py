@@ -39,6 +39,7 @@ class Gain(NamedTuple):
     error: Float[Array, "S L"]  # bounds the rounding in `values`; 0 where all classes have gain 0
     centred: Float[Array, "S L"]  # less a shared level, and equal where rounding could explain it
     centred_error: Float[Array, "S L"]
+    possible: Bool[Array, "S L"]  # false on the way to classes that all have gain 0
     excess: Term  # the start of the bias
 
     def as_term(self) -> Term:
@@ -46,15 +47,58 @@ class Gain(NamedTuple):
         return Term(self.centred, zeros, zeros)
 
 
+def _gain(structure: Structure, policy: Array, rewards: Rewards, bonus: Array | None) -> Gain:
+    level = lanes.nearest_zero(*lanes.extremes(lanes.under(policy, rewards.mean)))
+    rounding = rounding_factor(len(policy)) * jnp.finfo(level.dtype).eps
+    reward = jnp.where(jnp.isneginf(rewards.mean), 0, rewards.minus(level))
+    size = jnp.abs(reward) + rewards.spread
+    if bonus is not None:
+        reward, size = reward + bonus[:, None], size + bonus[:, None]
+    centred, scale = (structure.limit(lanes.under(policy, table)) for table in (reward, size))
+    # A second pass gives a class with one reward exactly that as its gain.
+    offset = jnp.where(structure.recurrent, lanes.under(policy, reward) - centred, 0)
+    centred += structure.limit(offset)
+
+    # Classes are cleared first, so that one that cancels cannot hide a rarely reached other.
+    earning = jnp.abs(level + centred) > rounding * scale
+    values = structure.at_anchor(jnp.where(earning, level + centred, 0))
+    error = rounding * structure.at_anchor(jnp.where(earning, jnp.abs(level) + scale, 0))
+    values = jnp.where(jnp.abs(values) > error, values, 0)
+
+    agrees = jnp.abs(centred[:, None] - centred) <= rounding * (scale[:, None] + scale)
+    agrees &= structure.anchors[:, None]
+    merged = lanes.largest(jnp.where(agrees, centred[:, None], -jnp.inf), 0)
+    merged = jnp.where(jnp.isneginf(merged), centred, merged)
+
+    # A long wait for a class that cancels must not add up that class's rounding.
+    possible = structure.recurrent | (error > 0)
+    reward -= jnp.where(possible, merged, -level)[:, None]
+    # Nor may one for a class that pays the very same.
+    same = (reward == 0) & (structure.limit(jnp.abs(offset)) <= rounding * scale)[:, None]
+    size = jnp.where(same, rewards.spread, size + jnp.where(possible, scale, 0)[:, None])
+    excess = Term(jnp.zeros_like(centred), reward, size)
+    return Gain(values, error, merged, rounding * scale, possible, excess)
+
+
 class Expansion(NamedTuple):
     transitions: Transitions
     terminal: Bool[Array, "S L"]
     policy: Array
     structure: Structure
+    gain: Gain
 
     @classmethod
-    def of(cls, transitions: Transitions, terminal: Array, policy: Array) -> "Expansion":
-        return cls(transitions, terminal, policy, analyse(transitions.under(policy), terminal))
+    def of(
+        cls,
+        transitions: Transitions,
+        rewards: Rewards,
+        terminal: Bool[Array, "S L"],
+        policy: Array,
+        bonus: Float[Array, "S L"] | None = None,
+    ) -> "Expansion":
+        structure = analyse(transitions.under(policy), terminal)
+        gain = _gain(structure, policy, rewards, bonus)
+        return cls(transitions, terminal, policy, structure, lanes.widen(gain, lanes.count(gain)))
 
     @property
     def eps(self) -> float:
@@ -75,27 +119,11 @@ class Expansion(NamedTuple):
         ended = self.terminal[:, None]
         return jnp.where(ended, 0, change), jnp.where(ended, 0, size)
 
-    def gain(self, rewards: Rewards, bonus: Float[Array, "S L"] | None = None) -> Gain:
-        structure = self.structure
-        level = lanes.nearest_zero(*lanes.extremes(self.mean(rewards.mean)))
-        reward = jnp.where(jnp.isneginf(rewards.mean), 0, rewards.minus(level))
-        size = jnp.abs(reward) + rewards.spread
-        if bonus is not None:
-            reward, size = reward + bonus[:, None], size + bonus[:, None]
-        centred, scale = structure.limit(self.mean(reward)), structure.limit(self.mean(size))
-        # Classes are cleared first, so that one that cancels cannot hide a rarely reached other.
-        earning = jnp.abs(level + centred) > self.rounding * scale
-        values = structure.at_anchor(jnp.where(earning, level + centred, 0))
-        error = self.rounding * structure.at_anchor(jnp.where(earning, jnp.abs(level) + scale, 0))
-        excess = Term(jnp.zeros_like(centred), reward - centred[:, None], size + scale[:, None])
-        values = jnp.where(jnp.abs(values) > error, values, 0)
-        centred_error = self.rounding * scale
-        agrees = jnp.abs(centred[:, None] - centred) <= centred_error[:, None] + centred_error
-        merged = lanes.largest(
-            jnp.where(agrees & structure.anchors[:, None], centred[:, None], -jnp.inf), 0
-        )
-        merged = jnp.where(jnp.isneginf(merged), centred, merged)
-        return Gain(values, error, merged, centred_error, excess)
+    def split(self, vector: Float[Array, "S L"]) -> tuple[Array, Array]:
+        """`P* @ vector` and `H @ vector`, for a vector with no gain where the policy has none."""
+        mean = jnp.where(self.gain.possible, self.structure.limit(vector), 0)
+        excess = self.structure.until_anchor(vector - mean)
+        return mean, excess - self.structure.limit(excess)
 
     def refine(self, start: Term) -> Term:
         """Solves for a term, given a guess of its values and its rewards in place of advantages.
@@ -106,7 +134,7 @@ class Expansion(NamedTuple):
         def correct(carry: tuple[Term, Array, Array, Array]) -> tuple[Term, Array, Array, Array]:
             term, guess, going, rounds = carry
             residual = self.mean(term.advantages)
-            mean, correction = self.structure.split(residual)
+            mean, correction = self.split(residual)
             correction += guess
             change, size = self.drift(correction)
             better = Term(
@@ -142,7 +170,8 @@ class Expansion(NamedTuple):
 
     def error_bound(self, step_error: Float[Array, "S L"]) -> Float[Array, "S L"]:
         """The most that errors of this size in the rewards can move the bias."""
-        total = self.structure.until_anchor(step_error + self.structure.limit(step_error))
+        gain_error = jnp.where(self.gain.possible, self.structure.limit(step_error), 0)
+        total = self.structure.until_anchor(step_error + gain_error)
         return total + self.structure.limit(total)
 
     def noise(
@@ -153,7 +182,7 @@ class Expansion(NamedTuple):
         Errors in one state reach the others along the chain. Where that could decide a comparison,
         it is measured on *probes*: errors of the right size with fixed signs.
         """
-        structure, step_error = self.structure, self.step_error(term)
+        step_error = self.step_error(term)
         unresolved = step_error + self.rounding * jnp.abs(term.values)
         local = self.rounding * term.size + jnp.where(self.settled(term), 0, unresolved)[:, None]
         signs = np.random.default_rng(0).uniform(-2, 2, (_NUM_PROBES, len(step_error), 1))
@@ -161,7 +190,7 @@ class Expansion(NamedTuple):
 
         def probe(index: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
             sign = jnp.asarray(signs, local.dtype)[index]
-            mean, values = structure.split(sign * step_error)
+            mean, values = self.split(sign * step_error)
             moved = jnp.abs(self.drift(values)[0]) + jnp.abs(mean)[:, None]
             return jnp.maximum(found[0], moved), jnp.maximum(found[1], jnp.abs(values))
 
@@ -196,8 +225,8 @@ class LongRun(NamedTuple):
         return jnp.stack([self.gain, self.bias, self.delay])
 
 
-def summarise(expansion: Expansion, gain: Gain, bias: Term, gain_gaps: Array) -> LongRun:
-    structure, transitions = expansion.structure, expansion.transitions
+def summarise(expansion: Expansion, bias: Term, gain_gaps: Array) -> LongRun:
+    transitions, _, _, structure, gain = expansion
     ahead = transitions.expect(gain.values)
     possible = (jnp.abs(ahead) > transitions.expect(gain.error)) & ~expansion.terminal[:, None]
     lost = structure.out_of_range().any(0)
@@ -222,11 +251,10 @@ def evaluate(
     *,
     num_lanes: int,
 ) -> LongRun:
-    expansion = Expansion.of(transitions, terminal, policy)
-    gain = lanes.widen(expansion.gain(rewards, bonus), num_lanes)
-    by_gain = expansion.refine(gain.as_term())
+    expansion = Expansion.of(transitions, rewards, terminal, policy, bonus)
+    by_gain = expansion.refine(expansion.gain.as_term())
     gaps = expansion.leads(by_gain)
     noise, _ = expansion.noise(by_gain, gaps != 0)
     gaps = jnp.where(jnp.abs(gaps) > noise, gaps, 0)
-    result = summarise(expansion, gain, expansion.refine(gain.excess), gaps)
+    result = summarise(expansion, expansion.refine(expansion.gain.excess), gaps)
     return result if bonus is None else result._replace(excess=result.excess - bonus[:, None])

@@ -1,7 +1,14 @@
 """Policy iteration for the best gain and, given that, the best bias (Veinott, 1966), over lanes.
 
-Actions are compared on the three terms of `expansion` in turn. The third finds loops that tie step
-by step with the policy, but would be worth more if they were never left.
+Actions are compared on the three terms of `expansion` in turn, and the policy moves only on a lead
+in gain or bias that noise cannot explain. When none is left, two kinds of *trial* start from it:
+
+- *Bold* steps follow smaller leads too, since a rare exit can magnify them.
+- *Exploring* steps follow leads in delay among the actions that tie. They find loops that match
+  the policy step by step, but are worth more if they are never left.
+
+A trial is adopted only in the states where it proves better. Noise would otherwise lead to loops
+that are almost never left, and many near ties would add up to a loss.
 """
 
 from typing import NamedTuple
@@ -17,10 +24,10 @@ from jaxmdp.core.process import Rewards, default_rtol
 from jaxmdp.core.transitions import Transitions
 
 _GAIN, _BIAS, _DELAY = range(3)
-# Any gap above its own rounding is tried at first, since a rare exit can magnify it. After this
-# many steps that achieved nothing, a gap must also exceed the noise, and then ever more of it.
-_FREE_SETBACKS = 2
-_MAX_SETBACKS = 12
+# A lane's phase is 0 outside trials, then the number of bold steps, and at last this.
+_EXPLORING = 4
+# After the first number of steps that gain nothing, only trials are made. The second ends a lane.
+_PATIENCE, _MAX_SETBACKS = 3, 8
 
 
 class Optimum(NamedTuple):
@@ -28,7 +35,7 @@ class Optimum(NamedTuple):
     actions: Int[Array, "S ..."]
     tied: Bool[Array, "S A ..."]  # in gain and bias
     lasting: Bool[Array, "S A ..."]  # tied in delay too, so that they may be taken for ever
-    passing: Bool[Array, "S A ..."]  # tied, and seen to lead away for good
+    passing: Bool[Array, "S A ..."]  # chosen, or tied and seen to lead away for good
     error: Float[Array, "S ..."]  # in the bias
     gain_error: Float[Array, "..."]
     accurate: Bool[Array, "..."]
@@ -44,72 +51,89 @@ class Optimum(NamedTuple):
 
 
 class _Comparison(NamedTuple):
-    """The actions compared on the terms before `depth`."""
+    """The actions compared on the terms before `depth`, and the policies that this suggests."""
 
     depth: Int[Array, ""]
     pending: Term  # the start of the next term
     rivals: Bool[Array, "S A L"]  # the other actions that still tie
-    behind: Bool[Array, "S A L"]  # whether an action has only tied thanks to the noise
-    proposal: Int[Array, "S L"]
-    gambles: Bool[Array, "S L"]  # whether the proposed action is one of those
-    material: Bool[Array, "L"]  # whether the proposal should raise the gain or the bias
+    firm: Int[Array, "S L"]
+    bold: Int[Array, "S L"]
+    exploring: Int[Array, "S L"]
     unresolved: Bool[Array, "L"]  # whether refinement failed where it was needed
     gain_gaps: Float[Array, "S A L"]
     bias: Term
     tied: Bool[Array, "S A L"]
 
 
-def _compare(
-    expansion: Expansion, others: Array, slack: Float[Array, "L"], active: Array
-) -> _Comparison:
+class _Search(NamedTuple):
+    optimum: Optimum  # the last policy that was not a trial
+    first_exploring: Int[Array, "S L"]
+    actions: Int[Array, "S L"]  # the next to evaluate
+    phase: Int[Array, "L"]
+    active: Bool[Array, "L"]
+    setbacks: Int[Array, "L"]
+    best_gain: Float[Array, "S L"]  # less the level
+    best_gain_error: Float[Array, "S L"]
+    best_bias: Float[Array, "S L"]  # since the gain last rose
+
+
+def _differs(actions: Int[Array, "S L"], others: Int[Array, "S L"]) -> Bool[Array, "L"]:
+    return (actions != others).any(0)
+
+
+def _compare(expansion: Expansion, others: Bool[Array, "S A L"], search: _Search) -> _Comparison:
     actions, gain = expansion.policy, expansion.gain
+    # Exploring keeps the ties and the bias that it started from, so it cannot go round in circles.
+    frozen = search.phase == _EXPLORING
+    others &= ~frozen | search.optimum.tied
 
     def next_term(state: _Comparison) -> _Comparison:
-        depth, rivals = state.depth, state.rivals
+        depth, last = state.depth, state.depth == _DELAY
         term = expansion.refine(state.pending)
-        gaps = expansion.leads(term)
-        noise, value_noise = expansion.noise(term, rivals & active)
-        # A gap in delay is what a loop would add to the bias, so the accuracy promised suffices.
-        allowed = default_rtol(gaps.dtype) / 4 * jnp.abs(state.bias.values)[:, None]
-        better = gaps > 2 * expansion.eps * term.size + slack * noise + allowed
-        better &= rivals & (expansion.gaps(term.advantages) > 0)
-        switch = lanes.largest(better, 1) & (state.proposal == actions)
-        best = lanes.best_actions(jnp.where(better, gaps, -jnp.inf))
-        rivals &= gaps >= -(noise + allowed)
-        doubtful = rivals & (term.values != 0)[:, None] & (depth < _DELAY)
+        leads, counts = expansion.leads(term), last | ~frozen
+        noise, value_noise = expansion.noise(term, state.rivals & search.active & counts)
+        # A lead in delay is what a loop would add to the bias, so the accuracy promised suffices.
+        noise += default_rtol(leads.dtype) / 4 * jnp.abs(state.bias.values)[:, None]
+        ahead = state.rivals & (expansion.gaps(term.advantages) > 0)
+        best = lanes.best_actions(jnp.where(ahead & (leads > noise), leads, -jnp.inf))
+        clear = lanes.largest(ahead & (leads > noise), 1)
+        ahead &= leads > 2 * expansion.eps * term.size
+        slight = jnp.where(clear, best, lanes.best_actions(jnp.where(ahead, leads, -jnp.inf)))
+        rivals = state.rivals & ((leads >= -noise) | ~counts)
+        doubtful = rivals & (term.values != 0)[:, None] & ~last
 
-        size = (jnp.abs(term.values) + value_noise / expansion.rounding)[:, None]
-        delay = jnp.broadcast_arrays(-term.values[:, None], size, gaps)[:2]
+        bias = jnp.where(frozen, search.optimum.long_run.bias, term.values)
+        size = jnp.abs(bias) + value_noise / expansion.rounding
+        delay = jnp.broadcast_arrays(-bias[:, None], size[:, None], leads)[:2]
+        venture = lanes.largest(ahead, 1) & ~last & (state.bold == actions)
         return _Comparison(
             depth=depth + 1,
-            pending=lanes.select(depth == _GAIN, gain.excess, Term(0 * term.values, *delay)),
+            pending=lanes.select(depth == _GAIN, gain.excess, Term(jnp.zeros_like(bias), *delay)),
             rivals=rivals,
-            behind=state.behind | (gaps < 0),
-            proposal=jnp.where(switch, best, state.proposal),
-            gambles=state.gambles
-            | (switch & lanes.under(best, state.behind.astype(jnp.int8)).astype(bool)),
-            material=state.material | (switch.any(0) & (depth < _DELAY)),
+            firm=jnp.where(clear & ~last & (state.firm == actions), best, state.firm),
+            bold=jnp.where(venture, slight, state.bold),
+            exploring=jnp.where(clear & last, best, actions),
             unresolved=state.unresolved | (doubtful.any((0, 1)) & ~expansion.settled(term)),
-            gain_gaps=jnp.where((depth == _GAIN) & ~rivals & others, gaps, state.gain_gaps),
+            gain_gaps=jnp.where((depth == _GAIN) & ~rivals & others, leads, state.gain_gaps),
             bias=lanes.select(depth == _BIAS, term, state.bias),
             tied=jnp.where(depth == _BIAS, rivals, state.tied),
         )
 
     def undecided(state: _Comparison) -> Array:
-        tying = (state.rivals & active & ~state.material).any()
-        return state.depth < jnp.where(tying, _DELAY + 1, _DELAY)
+        moves_on = _differs(state.firm, actions) & (search.setbacks < _PATIENCE - 1)
+        wanted = search.active & (frozen | ((search.phase == 0) & ~moves_on))
+        return state.depth < jnp.where((state.rivals & wanted).any(), _DELAY + 1, _DELAY)
 
     varies = (gain.centred != gain.centred[0]).any()
-    no, zeros = jnp.zeros_like(active), jax.tree.map(jnp.zeros_like, gain.excess)
+    zeros = jax.tree.map(jnp.zeros_like, gain.excess)
     start = _Comparison(
         depth=jnp.where(varies, _GAIN, _BIAS).astype(jnp.int32),
         pending=lanes.select(varies, gain.as_term(), gain.excess),
         rivals=others,
-        behind=jnp.zeros_like(others),
-        proposal=actions,
-        gambles=jnp.zeros_like(others[:, 0]),
-        material=no,
-        unresolved=no,
+        firm=actions,
+        bold=actions,
+        exploring=actions,
+        unresolved=jnp.zeros_like(frozen),
         gain_gaps=zeros.advantages,
         bias=zeros,
         tied=others,
@@ -117,16 +141,83 @@ def _compare(
     return lax.while_loop(undecided, next_term, start)
 
 
-class _Search(NamedTuple):
-    optimum: Optimum
-    proposal: Int[Array, "S L"]
-    gambles: Bool[Array, "S L"]
-    refuted: Bool[Array, "S A L"]  # actions that seemed to tie, and turned out worse
-    material: Bool[Array, "L"]
-    active: Bool[Array, "L"]
-    setbacks: Int[Array, "L"]
-    best_gain: Float[Array, "S L"]
-    best_bias: Float[Array, "S L"]  # since the gain last rose
+def _tolerance(expansion: Expansion, bias: Term) -> Float[Array, "L"]:
+    scale = lanes.peak(jnp.abs(bias.values) + expansion.mean(bias.size))
+    return default_rtol(scale.dtype) * scale
+
+
+def _margin(expansion: Expansion, bias: Term) -> Float[Array, "S L"]:
+    """The least rise in each state's bias that counts."""
+    relative = default_rtol(bias.values.dtype) / 4 + 2 * expansion.rounding
+    carried = expansion.error_bound(expansion.eps * expansion.mean(bias.size))
+    return relative * jnp.abs(bias.values) + carried
+
+
+def _describe(expansion: Expansion, found: _Comparison, fixed: Bool[Array, "S A L"]) -> Optimum:
+    """The policy as an optimum. `fixed` actions are its own, and those that make no difference."""
+    structure, gain, bias = expansion.structure, expansion.gain, found.bias
+    long_run = summarise(expansion, bias, found.gain_gaps)
+    hidden = jnp.where(found.tied, long_run.excess + expansion.eps * bias.size, 0)
+    hidden = jnp.maximum(lanes.best(hidden), 0)
+    error = expansion.error_bound(expansion.step_error(bias) + hidden)
+    time = structure.steps()
+    nearer = expansion.transitions.expect(time) < (1 - expansion.rounding) * time[:, None]
+    sound = jnp.isfinite(long_run.bias).all(0) & ~found.unresolved
+    return Optimum(
+        long_run=long_run,
+        actions=expansion.policy,
+        tied=found.tied | fixed,
+        lasting=found.rivals | fixed,
+        passing=(found.tied & nearer & ~structure.recurrent[:, None]) | fixed,
+        error=error + jnp.where(found.tied.any((0, 1)), _margin(expansion, bias), 0),
+        gain_error=lanes.peak(gain.error + gain.centred_error + hidden),
+        accurate=sound & (lanes.peak(hidden) <= _tolerance(expansion, bias)),
+        finished=jnp.zeros_like(sound),
+        steps=jnp.zeros(sound.shape, jnp.int32),
+    )
+
+
+def _advance(search: _Search, expansion: Expansion, found: _Comparison, seen: Optimum) -> _Search:
+    """Takes note of the policy just `seen`, and chooses the next."""
+    actions, phase, bias = search.actions, search.phase, seen.long_run.bias
+    trial, exploring = phase > 0, phase == _EXPLORING
+    gain, gain_error = expansion.gain.centred, expansion.gain.centred_error
+    keeps_gain = gain >= search.best_gain - (gain_error + search.best_gain_error)
+    rose = gain > search.best_gain + (gain_error + search.best_gain_error)
+    rose |= keeps_gain & (bias > search.best_bias + _margin(expansion, found.bias))
+    setbacks = jnp.where(rose.any(0), 0, search.setbacks + 1)
+    setbacks = jnp.where(trial, search.setbacks, setbacks)
+
+    # Leads that go nowhere may be a cycle, which must not end at its low point.
+    fell = (~keeps_gain | (bias < search.best_bias - _tolerance(expansion, found.bias))).any(0)
+    seen = seen._replace(accurate=seen.accurate & ~(fell & _differs(found.firm, actions)))
+    optimum = lanes.select(trial, search.optimum, seen)
+    first_exploring = jnp.where(trial, search.first_exploring, found.exploring)
+    explored = jnp.where(exploring, found.exploring, first_exploring)
+
+    adopts = trial & rose.any(0)
+    improves = ~trial & _differs(found.firm, actions) & (setbacks < _PATIENCE)
+    dares = (phase < _EXPLORING - 1) & _differs(found.bold, actions)
+    explores = _differs(explored, jnp.where(exploring, actions, optimum.actions))
+    finished = ~(adopts | improves | dares | explores)
+    proposal = jnp.where(improves, found.firm, jnp.where(dares, found.bold, explored))
+    record = ~trial & (gain > search.best_gain)
+    best_bias = jnp.where(record.any(0), -jnp.inf, search.best_bias)
+    return _Search(
+        optimum=optimum._replace(
+            lasting=jnp.where(exploring, seen.lasting, optimum.lasting),
+            finished=finished,
+            steps=search.optimum.steps + 1,
+        ),
+        first_exploring=first_exploring,
+        actions=jnp.where(adopts, jnp.where(rose, actions, optimum.actions), proposal),
+        phase=jnp.where(adopts | improves, 0, jnp.where(dares, phase + 1, _EXPLORING)),
+        active=~finished & (setbacks < _MAX_SETBACKS),
+        setbacks=setbacks,
+        best_gain=jnp.where(record, gain, search.best_gain),
+        best_gain_error=jnp.where(record, gain_error, search.best_gain_error),
+        best_bias=jnp.where(trial | ~keeps_gain, search.best_bias, jnp.maximum(best_bias, bias)),
+    )
 
 
 def optimise(
@@ -141,79 +232,22 @@ def optimise(
     """Improves `actions` for at most `limit` steps. A lane whose limit is 0 is left alone."""
     num_states, num_actions, _ = rewards.mean.shape
     available = ~jnp.isneginf(rewards.mean)
-    # Steps that only reduce delay may be needed for each state, and never count as setbacks.
-    limit = jnp.minimum(limit, 100 + 10 * num_states * num_actions)
+    level = lanes.nearest_zero(*lanes.extremes(lanes.best(rewards.mean)))
+    # Exploring may need a step for each state. Only a failure of rounding could need this many.
+    limit = jnp.minimum(limit, 100 + 10 * num_states)
 
     def step(search: _Search) -> _Search:
-        actions, setbacks = search.proposal, search.setbacks
-        expansion = Expansion.of(transitions, rewards, terminal, actions)
-        gain, chosen = expansion.gain, lanes.choices(actions, num_actions)
-        doublings = (setbacks - _FREE_SETBACKS).astype(gain.values.dtype) / 2
-        slack = jnp.where(doublings < 0, 0, jnp.exp2(doublings))
-        others = available & ~chosen & ~terminal[:, None] & ~search.refuted
-        found = _compare(expansion, others, slack, search.active)
-        long_run = summarise(expansion, found.bias, found.gain_gaps)
-
-        bias, margin = found.bias.values, 2 * expansion.eps * jnp.abs(found.bias.values)
-        gain_rose = (gain.values > search.best_gain).any(0)
-        gain_fell = (gain.values < search.best_gain - 2 * gain.error - gain.centred_error).any(0)
-        best_bias = jnp.where(gain_rose, -jnp.inf, search.best_bias)
-        bias_rose = (bias > best_bias + margin).any(0) & ~gain_fell
-        setbacks += (search.material & ~gain_rose & ~bias_rose).astype(jnp.int32)
-
-        hidden = jnp.where(found.tied, long_run.excess + expansion.eps * found.bias.size, 0)
-        hidden = jnp.maximum(lanes.best(hidden), 0)
-        error = expansion.error_bound(expansion.step_error(found.bias))
-        rtol = default_rtol(bias.dtype)
-        tolerance = rtol * lanes.peak(jnp.abs(bias) + expansion.mean(found.bias.size))
-        fell = gain_fell | (bias < best_bias - 2 * error - tolerance).any(0)
-        error += expansion.error_bound(hidden)
-        # Idling instead could add as much as the comparison of delays allowed.
-        error += jnp.where(found.tied.any((0, 1)), rtol / 4 * jnp.abs(bias), 0)
-        # A search that has ignored no gap is sound anyway: its gain rose by too little to show.
-        regressed = (slack > 0) & (fell | (lanes.peak(hidden) > tolerance))
-        time = expansion.structure.steps()
-        nearer = transitions.expect(time) < (1 - expansion.rounding) * time[:, None]
-        fixed = chosen | (available & terminal[:, None])
-        finished = (found.proposal == actions).all(0)
-        sound = jnp.isfinite(long_run.bias).all(0) & ~found.unresolved & ~regressed
-        optimum = Optimum(
-            long_run=long_run,
-            actions=actions,
-            tied=found.tied | fixed,
-            lasting=found.rivals | fixed,
-            passing=found.tied & nearer & ~expansion.structure.recurrent[:, None],
-            error=error,
-            gain_error=lanes.peak(gain.error + gain.centred_error + hidden),
-            accurate=finished & sound,
-            finished=finished,
-            steps=search.optimum.steps + 1,
-        )
-        after = _Search(
-            optimum=optimum,
-            proposal=found.proposal,
-            gambles=found.gambles,
-            refuted=search.refuted | (chosen & (search.gambles & fell)[:, None]),
-            material=found.material,
-            active=~finished & (optimum.steps < limit) & (setbacks < _MAX_SETBACKS),
-            setbacks=setbacks,
-            best_gain=jnp.maximum(search.best_gain, gain.values),
-            best_bias=jnp.where(gain_fell, best_bias, jnp.maximum(best_bias, bias)),
-        )
+        expansion = Expansion.of(transitions, rewards, terminal, search.actions, level)
+        fixed = lanes.choices(search.actions, num_actions) | (available & terminal[:, None])
+        found = _compare(expansion, available & ~fixed, search)
+        after = _advance(search, expansion, found, _describe(expansion, found, fixed))
+        after = after._replace(active=after.active & (after.optimum.steps < limit))
         return lanes.select(search.active, after, search)
 
     blank = Optimum.zeros(rewards.mean)
     lowest = blank.error - jnp.inf
     start = _Search(
-        blank,
-        actions,
-        blank.long_run.idle,
-        blank.tied,
-        blank.finished,
-        limit > 0,
-        blank.steps,
-        lowest,
-        lowest,
+        blank, actions, actions, blank.steps, limit > 0, blank.steps, lowest, blank.error, lowest
     )
-    start = lanes.widen(start, num_lanes)
-    return lax.while_loop(lambda search: search.active.any(), step, start).optimum
+    end = lax.while_loop(lambda search: search.active.any(), step, lanes.widen(start, num_lanes))
+    return end.optimum._replace(accurate=end.optimum.accurate & end.optimum.finished)

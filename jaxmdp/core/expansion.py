@@ -37,7 +37,7 @@ class Gain(NamedTuple):
 
     values: Float[Array, "S L"]  # 0 where rounding could explain it
     error: Float[Array, "S L"]  # bounds the rounding in `values`; 0 where all classes have gain 0
-    centred: Float[Array, "S L"]  # less a shared level, and equal where rounding could explain it
+    centred: Float[Array, "S L"]  # less the level, and equal where rounding could explain it
     centred_error: Float[Array, "S L"]
     possible: Bool[Array, "S L"]  # false on the way to classes that all have gain 0
     excess: Term  # the start of the bias
@@ -47,8 +47,9 @@ class Gain(NamedTuple):
         return Term(self.centred, zeros, zeros)
 
 
-def _gain(structure: Structure, policy: Array, rewards: Rewards, bonus: Array | None) -> Gain:
-    level = lanes.nearest_zero(*lanes.extremes(lanes.under(policy, rewards.mean)))
+def _gain(
+    structure: Structure, policy: Array, rewards: Rewards, level: Array, bonus: Array | None
+) -> Gain:
     rounding = rounding_factor(len(policy)) * jnp.finfo(level.dtype).eps
     reward = jnp.where(jnp.isneginf(rewards.mean), 0, rewards.minus(level))
     size = jnp.abs(reward) + rewards.spread
@@ -94,10 +95,12 @@ class Expansion(NamedTuple):
         rewards: Rewards,
         terminal: Bool[Array, "S L"],
         policy: Array,
+        level: Float[Array, "L"],
         bonus: Float[Array, "S L"] | None = None,
     ) -> "Expansion":
+        """`level` is taken out of the rewards first, so that it costs no digits."""
         structure = analyse(transitions.under(policy), terminal)
-        gain = _gain(structure, policy, rewards, bonus)
+        gain = _gain(structure, policy, rewards, level, bonus)
         return cls(transitions, terminal, policy, structure, lanes.widen(gain, lanes.count(gain)))
 
     @property
@@ -251,7 +254,8 @@ def evaluate(
     *,
     num_lanes: int,
 ) -> LongRun:
-    expansion = Expansion.of(transitions, rewards, terminal, policy, bonus)
+    level = lanes.nearest_zero(*lanes.extremes(lanes.under(policy, rewards.mean)))
+    expansion = Expansion.of(transitions, rewards, terminal, policy, level, bonus)
     by_gain = expansion.refine(expansion.gain.as_term())
     gaps = expansion.leads(by_gain)
     noise, _ = expansion.noise(by_gain, gaps != 0)

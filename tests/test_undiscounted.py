@@ -84,16 +84,27 @@ def test_rare_exits(tangled):
     assert solution.converged.all()
 
 
+def grid(**options):
+    layout = ["S.......#.", ".#......#.", "........##", *[".........."] * 6, "#........G"]
+    mdp = jaxmdp.problems.gridworld(layout, discount=1, slip=0.2, **options)
+    transition = np.where(np.asarray(mdp.terminal)[:, None, None], 0, mdp.transition)
+    reward = (transition * np.reshape(mdp.reward, (100, 4, -1))).sum(2)
+    return mdp.replace(reward=reward), transition, reward
+
+
 def test_maze_with_cells_cut_off():
-    mdp = jaxmdp.problems.gridworld(["S..#.", ".#.#.", "...##", "#...G"], discount=1, slip=0.2)
-    solution = jaxmdp.solve(mdp)
-    expected = reference.optimum(
-        np.float64(mdp.transition) * ~np.asarray(mdp.terminal)[:, None, None],
-        np.where(mdp.terminal[:, None], 0, mdp.reward),
-        1 - 1e-9,
-    )
+    mdp, *model = grid()
+    solution, expected = jaxmdp.solve(mdp), reference.optimum(*model, 1 - 1e-9)
     assert solution.status == Status.UNBOUNDED
     np.testing.assert_allclose(solution.values, np.where(expected < -1e6, -np.inf, expected), 1e-5)
+
+
+def test_flat_values_lead_to_the_goal():
+    mdp, *model = grid(step_reward=0, exits={"G": 1})
+    solution, expected = jaxmdp.solve(mdp), reference.optimum(*model, 1 - 1e-9)
+    assert solution.converged
+    assert_close(solution.values, expected)
+    assert_close(reference.values(*model, 1 - 1e-9, np.asarray(solution.actions)), expected)
 
 
 def test_random_policies(tangled, rng):

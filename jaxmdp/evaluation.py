@@ -51,6 +51,11 @@ def advantages(
     return _call(_advantages, mdp, policy, temperature)
 
 
+def values_and_advantages(mdp: MDP, policy: Any, temperature: Any) -> tuple[Array, Array]:
+    """`evaluate` and `advantages`, from one solve."""
+    return _call(_values_and_advantages, mdp, policy, temperature)
+
+
 def expected_return(
     mdp: MDP, policy: Any = None, *, temperature: Any = 0.0
 ) -> Float[Array, "*batch"]:
@@ -130,25 +135,29 @@ def _run_batch(function: Callable[[MDP, Equation], Any], mdp: MDP, *args: Any) -
             valid &= (temperature >= 0) & (temperature < jnp.inf)
             bonus = temperature * policies.entropy(policy) if policy.ndim == 2 else None
         result = function(mdp, Equation(as_process(mdp), policy, bonus))
-        return jax.tree.map(lambda leaf: leaf * nan_unless(valid), result), good.all()
+        return _spoiled_unless(valid, result), good.all()
 
     result, good = over_batch(one, len(mdp.batch_shape))(mdp, *args)
     return result, good.all()
+
+
+def _spoiled_unless(valid: Array, result: T) -> T:
+    return jax.tree.map(lambda leaf: leaf * nan_unless(valid), result)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Discounted:
     """A quantity that depends on the discount. The code for discount 1 is compiled if needed."""
 
-    quantity: Callable[[MDP, Equation, bool], Array]
+    quantity: Callable[[MDP, Equation, bool], Any]
     up_to_one: bool
 
-    def __call__(self, mdp: MDP, equation: Equation) -> Array:
+    def __call__(self, mdp: MDP, equation: Equation) -> Any:
         covered = self.up_to_one | (equation.process.discounting.leak > 0)
-        return self.quantity(mdp, equation, self.up_to_one) * nan_unless(covered)
+        return _spoiled_unless(covered, self.quantity(mdp, equation, self.up_to_one))
 
 
-def _call(quantity: Callable[..., Array], mdp: MDP, policy: Any, temperature: Any = 0.0) -> Array:
+def _call(quantity: Callable[..., T], mdp: MDP, policy: Any, temperature: Any = 0.0) -> T:
     require_model(mdp)
     return for_policy(_Discounted(quantity, may_be_undiscounted(mdp)), mdp, policy, temperature)
 
@@ -170,6 +179,11 @@ def _q_values(mdp: MDP, equation: Equation, up_to_one: bool) -> Array:
 
 def _advantages(mdp: MDP, equation: Equation, up_to_one: bool) -> Array:
     return signed(mdp, _tables(equation, up_to_one)[2])
+
+
+def _values_and_advantages(mdp: MDP, equation: Equation, up_to_one: bool) -> tuple[Array, Array]:
+    values, _, advantages = _tables(equation, up_to_one)
+    return signed(mdp, values), signed(mdp, advantages)
 
 
 def _expected_return(mdp: MDP, equation: Equation, up_to_one: bool) -> Array:

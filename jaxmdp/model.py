@@ -346,14 +346,6 @@ def may_be_undiscounted(mdp: MDP) -> bool:
     return not _known_below_one(mdp.discount, mdp._discount_rounding)
 
 
-def require_discounted(mdp: MDP) -> None:
-    require_model(mdp)
-    if not inputs.is_traced(mdp.discount, mdp._discount_rounding) and may_be_undiscounted(mdp):
-        raise NotImplementedError(
-            "discount is 1, and undiscounted values are not supported. Use a discount below 1."
-        )
-
-
 def reward_process(
     transition: Any,
     reward: Any,

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import scipy.special
 
-from jaxmdp import MDP, Status
-from jaxmdp.solvers.average import evaluate_average, solve_average
+from jaxmdp import MDP, Status, evaluate_average, solve_average
 from tests import exact, models, reference
 
 

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jaxmdp
-from jaxmdp.solvers.average import solve_average
 from tests.reference import RTOL, relative_error
 
 CASES = [json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("cases/*"))]
@@ -116,7 +115,7 @@ def test_undiscounted_evaluation(dtype):
 
 def test_average_reward(dtype):
     chosen = undiscounted("average")
-    for expected, solution in members(chosen, solve_average(in_one_batch(chosen))):
+    for expected, solution in members(chosen, jaxmdp.solve_average(in_one_batch(chosen))):
         assert solution.converged
         assert solution.gain.dtype == dtype
         assert relative_error(solution.gain, expected["gain"]) <= RTOL[dtype]

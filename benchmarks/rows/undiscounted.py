@@ -13,7 +13,6 @@ import jaxmdp
 from benchmarks import peers
 from benchmarks.timing import Contender
 from benchmarks.workloads import MAIN, Row, Settings, Workload, mazes, on, peak_memory
-from jaxmdp.solvers.average import solve_average
 from tests import reference
 
 _MAX_SWEEPS = 1000
@@ -185,7 +184,7 @@ def average(work: Workload, settings: Settings) -> Row:
         others.append(_toolbox(members, scale, "average", rtol))
     plain = {"pi": _gain_by_policies, "vi": lambda *model: _sweeps(*model, relative=True)[1]}
     expected = [_near_one(member, 1) for member in members]
-    return _row("average", work, solve_average, "gain", plain, others, expected)
+    return _row("average", work, jaxmdp.solve_average, "gain", plain, others, expected)
 
 
 def total(work: Workload, settings: Settings) -> Row:

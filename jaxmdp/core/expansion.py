@@ -204,6 +204,12 @@ class Expansion(NamedTuple):
         carried, value_noise = lax.fori_loop(jnp.int32(0), count, probe, nothing)
         return local + carried, value_noise
 
+    def gain_gaps(self) -> Float[Array, "S A L"]:
+        """The gain after each action less the policy's, or 0 where rounding could explain that."""
+        term = self.refine(self.gain.as_term())
+        leads = self.leads(term)
+        return jnp.where(jnp.abs(leads) > self.noise(term, leads != 0)[0], leads, 0)
+
 
 class LongRun(NamedTuple):
     """What a policy earns without discounting."""
@@ -256,9 +262,5 @@ def evaluate(
 ) -> LongRun:
     level = lanes.nearest_zero(*lanes.extremes(lanes.under(policy, rewards.mean)))
     expansion = Expansion.of(transitions, rewards, terminal, policy, level, bonus)
-    by_gain = expansion.refine(expansion.gain.as_term())
-    gaps = expansion.leads(by_gain)
-    noise, _ = expansion.noise(by_gain, gaps != 0)
-    gaps = jnp.where(jnp.abs(gaps) > noise, gaps, 0)
-    result = summarise(expansion, expansion.refine(expansion.gain.excess), gaps)
+    result = summarise(expansion, expansion.refine(expansion.gain.excess), expansion.gain_gaps())
     return result if bonus is None else result._replace(excess=result.excess - bonus[:, None])

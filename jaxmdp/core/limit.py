@@ -124,7 +124,8 @@ def _long_run_if_needed(equation: Equation) -> LongRun:
     return if_needed(equation.process.discounting.leak == 0, lambda: long_run(equation), blank)
 
 
-def _equation(equation: Equation, earned: LongRun) -> _Equation:
+def at_limit(equation: Equation, earned: LongRun) -> Equation:
+    """The equation, with `earned` standing in for its solution where the discount is 1."""
     process = equation.process
     excess = jnp.where(jnp.isneginf(process.rewards.mean), -jnp.inf, earned.excess)
     limit = Limit(process.discounting.leak == 0, earned.idle, earned.bias, excess)
@@ -140,7 +141,7 @@ def tables(
     A solver that knows them passes `earned`, which is 0 for a discounted member, and `point`.
     """
     earned = _long_run_if_needed(equation) if earned is None else earned
-    equation = _equation(equation, earned)
+    equation = at_limit(equation, earned)
     limit = _limit_of(equation.process.discounting)
     values, excess = equation.solve(None if point is None else _prefer_limit(limit, point))
     available = ~jnp.isneginf(excess)
@@ -160,7 +161,7 @@ def mean_value(equation: Equation, weights: Float[Array, "S"]) -> Float[Array, "
     earned = _long_run_if_needed(equation)
     gain = lanes.total(weights * earned.gain, 0)
     gain = jnp.where(jnp.abs(gain) <= lanes.total(weights * earned.gain_error, 0), 0, gain)
-    return diverge(_equation(equation, earned).mean_value(weights), gain)
+    return diverge(at_limit(equation, earned).mean_value(weights), gain)
 
 
 def _classes(system: System) -> tuple[Bool[Array, "S S"], Bool[Array, "S"]]:

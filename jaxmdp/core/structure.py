@@ -20,6 +20,8 @@ from jaxmdp.core.transitions import Interleaved, Stacked, Transitions
 # Rounding in `H` grows with the time between visits to an anchor. One that is this much rarer
 # than another state of its class is replaced.
 _MAX_ANCHOR_RARITY = 256
+# Adding up this many equal terms costs 1e-6 in float32.
+_SHORT_SUM = 128
 
 Matrix = Inverse | Stacked
 
@@ -91,7 +93,13 @@ class Structure(NamedTuple):
 
 def _class_totals(absorption: Matrix, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
     """How much of `mass` ends in the class in which each state ends."""
-    return _times(absorption, _times(absorption, mass, transpose=True))
+    if len(mass) <= _SHORT_SUM:
+        return _times(absorption, _times(absorption, mass, transpose=True))
+    # A product adds its terms in a row. Like terms would all round the same way, but short ones
+    # add up exactly.
+    short = lax.reduce_precision(mass, jnp.finfo(mass.dtype).nexp, 7)
+    totals = _times(absorption, short, True) + _times(absorption, mass - short, True)
+    return _times(absorption, totals)
 
 
 def analyse(chain: Transitions, terminal: Bool[Array, "S L"]) -> Structure:

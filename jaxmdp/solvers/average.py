@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmdp.core import limit, shortcut
 from jaxmdp.core.batching import over_batch, scheduled
 from jaxmdp.core.gate import only_if_needed
+from jaxmdp.core.greedy import Maximum
 from jaxmdp.core.implicit import Equation
 from jaxmdp.core.long_run import gain_and_bias
 from jaxmdp.core.process import Process
@@ -130,7 +131,7 @@ def _finish(process: Process, limits: newton.Limits, start: newton.Optimum) -> _
 
 def _find(process: Process, limits: newton.Limits, valid: Bool[Array, ""]) -> _Found:
     transition, rewards, discounting = process
-    near = undiscounted.approach(process, jnp.bool_(True), "auto", limits, None, valid)
+    near = undiscounted.approach(process, Maximum(), jnp.bool_(True), "auto", limits, None, valid)
     valid, terminal = near.status != Status.INVALID.value, discounting.terminal
     terms, error, confirmed = _confirm(transition, rewards, terminal, near.actions, near.deviation)
     chosen = jax.nn.one_hot(near.actions, rewards.mean.shape[1], dtype=bool)

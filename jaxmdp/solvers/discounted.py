@@ -78,7 +78,9 @@ def _up_to_one(
 ) -> Solution:
     process = as_process(mdp)
     applies = process.discounting.leak == 0
-    near = undiscounted.approach(process, applies, method, limits, warm_start, mdp._valid)
+    near = undiscounted.approach(
+        process, Maximum(), applies, method, limits, warm_start, mdp._valid
+    )
     best = undiscounted.finish(process, applies, limits, near)
     unbounded = (best.status == Status.CONVERGED.value) & (best.long_run.gain != 0).any()
     status = jnp.where(unbounded, Status.UNBOUNDED.value, best.status)

@@ -13,7 +13,7 @@ from jaxmdp.core import bias_iteration, detours, lanes
 from jaxmdp.core.batching import scheduled
 from jaxmdp.core.expansion import LongRun
 from jaxmdp.core.gate import if_needed
-from jaxmdp.core.greedy import Maximum
+from jaxmdp.core.greedy import Greedy
 from jaxmdp.core.iteration import NO_LIMIT, Method
 from jaxmdp.core.process import Process
 from jaxmdp.solvers import newton
@@ -42,6 +42,7 @@ class Best(NamedTuple):
 
 def approach(
     process: Process,
+    greedy: Greedy,
     applies: Bool[Array, ""],
     method: Method,
     limits: newton.Limits,
@@ -56,7 +57,7 @@ def approach(
         leak=jnp.where(applies, leak, discounting.leak),
     )
     process = process._replace(discounting=nearby)
-    return newton.settle(process, Maximum(), method, limits, warm_start, valid)
+    return newton.settle(process, greedy, method, limits, warm_start, valid)
 
 
 def finish(

@@ -19,7 +19,7 @@ from jaxmdp.core.batching import over_batch
 from jaxmdp.core.process import default_rtol
 from jaxmdp.core.rules import keeping_rule
 from jaxmdp.core.transitions import expectation
-from jaxmdp.evaluation import advantages, expected_return
+from jaxmdp.evaluation import expected_return, values_and_advantages
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process, signed
 from jaxmdp.policies import softmax_policy
@@ -78,8 +78,8 @@ class Method:
         value, grad = jax.value_and_grad(loss)(params)
         direction = grad
         if self.natural:
-            direction = -self._natural_gradient(mdp, params, temperature)
-            direction *= nan_unless(jnp.isfinite(value))
+            # Only a line search reads `grad` now. Without one, the solve above is never run.
+            value, direction = (-x for x in self._natural_gradient(mdp, params, temperature))
         updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
             keeping_rule(_off_zero)(direction),
             optimizer_state,
@@ -90,8 +90,10 @@ class Method:
         )
         return feasible(optax.apply_updates(params, updates)), optimizer_state, -signed(mdp, value)
 
-    def _natural_gradient(self, mdp: MDP, params: Array, temperature: Array | None) -> Array:
-        """The advantages, as rewards (Kakade, 2001). A batch's are weighted by its visits."""
+    def _natural_gradient(
+        self, mdp: MDP, params: Array, temperature: Array | None
+    ) -> tuple[Array, Array]:
+        """The objective and the advantages (Kakade, 2001), both as rewards."""
         policy, bonus = self.policy(mdp, params), 0.0 if temperature is None else temperature
         surprise = jnp.zeros_like(policy)
         if temperature is not None:
@@ -101,15 +103,20 @@ class Method:
 
         if self.average:
             earned = evaluate_average(mdp, policy, temperature=bonus)
-            arguments = mdp, signed(mdp, earned.gain), signed(mdp, earned.bias), surprise
+            values = signed(mdp, earned.gain)
+            arguments = mdp, values, signed(mdp, earned.bias), surprise
             table = over_batch(_average_advantages, len(mdp.batch_shape))(*arguments)
         else:
-            table = signed(mdp, advantages(mdp, policy, temperature=bonus)) + surprise
+            values, table = (signed(mdp, x) for x in values_and_advantages(mdp, policy, bonus))
+            table += surprise
         # At discount 1, states that the start never reaches may have infinite values.
+        values = jnp.where(jnp.isinf(values) & (mdp.initial == 0), 0, values)
+        value = (mdp.initial * values).sum(-1).mean()
         table = jnp.where(mdp._used & jnp.isfinite(table), table, 0)
-        if not mdp.batch_shape:
-            return table
+        table = self._mean_by_visits(mdp, policy, table) if mdp.batch_shape else table
+        return value, table * nan_unless(jnp.isfinite(value))
 
+    def _mean_by_visits(self, mdp: MDP, policy: Array, table: Array) -> Float[Array, "S A"]:
         # The floors keep the mean defined in states and actions that no member visits.
         eps, axes = jnp.finfo(mdp.dtype).eps, tuple(range(len(mdp.batch_shape)))
         weights = jnp.where(mdp._used, (self._visits(mdp, policy) + eps) * (policy + eps), 0)

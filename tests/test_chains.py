@@ -139,6 +139,14 @@ def test_the_stationary_cases(dtype):
         chains.stationary_distribution(case("column_stochastic")["transition"])
 
 
+def test_ways_out_that_underflow():
+    rare = 1e-25
+    ends = [[0, 0, 1, rare], [0, 0, 0, 1], [1e-3, 0, 1 - 1e-3, 0], [0, rare, 0, 1]]
+    leaky = [[0, rare, 1, 0], [0, 1, 0, 0], [rare, 0, 1, 0], [0, 0, 1, 0]]
+    found = chains.stationary_distribution([ends, leaky])
+    assert_allclose(found, [[0, rare, 0, 1], [0, 1, 0, 0]], rtol=1e-5)
+
+
 @pytest.mark.parametrize("steps", [0, 5, 10**9 + 1])
 def test_distribution_after(steps):
     matrices, *_ = examples(6)

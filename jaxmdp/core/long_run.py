@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxmdp.core import graph, lanes, mixing
+from jaxmdp.core import graph, lanes, mixing, reduction
 from jaxmdp.core.batching import scheduled
 from jaxmdp.core.implicit import Equation
 from jaxmdp.core.linear import System
@@ -117,10 +117,16 @@ def _limit_from(
         lost = (structure.out_of_range() & matters).any(0)
         return jnp.where(lost, jnp.nan, structure.limit(start, transpose=True))
 
+    def exactly(_: Array) -> Array:
+        if not reduction.pays(chain, len(start)):
+            return directly(start)
+        shares, holds = reduction.settle(dense(chain, terminal), start)
+        return lanes.when(~holds, directly, shares)
+
     if not (isinstance(chain, Stacked) and mixing.pays(chain)):
-        return directly(start)
+        return exactly(start)
     shares, found = mixing.stationary(chain, lanes.widen(~terminal.any(0), num_lanes))
-    return lanes.when(~found, directly, shares * lanes.total(start, 0))
+    return lanes.when(~found, exactly, shares * lanes.total(start, 0))
 
 
 @jax.custom_jvp

@@ -7,21 +7,26 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 from benchmarks.timing import Contender
 
 # Peers that take nested lists or rewards per transition are not given more entries than this.
-_MAX_LIST_ENTRIES = 5_000_000
+_MAX_LIST_ENTRIES = 12_000_000
 _MAX_JAXDP_ENTRIES = 100_000_000
 
 
 class Member(NamedTuple):
     """One model in float64, with terminal states absorbing, and the absolute error allowed."""
 
-    transition: np.ndarray
+    transition: Any  # `[S, A, S]`, or a sparse matrix with a row for each state and action
     reward: np.ndarray
     discount: float
     tolerance: float
+
+    @property
+    def sparse(self) -> bool:
+        return scipy.sparse.issparse(self.transition)
 
 
 def installed(name: str) -> bool:
@@ -31,9 +36,16 @@ def installed(name: str) -> bool:
 def _quantecon(members: Sequence[Member], scale: float) -> Iterator[Contender]:
     from quantecon.markov import DiscreteDP
 
-    models = [(DiscreteDP(m.reward, m.transition, m.discount), m.tolerance) for m in members]
+    def build(m: Member) -> Any:
+        if not m.sparse:
+            return DiscreteDP(m.reward, m.transition, m.discount)
+        pairs = np.indices(m.reward.shape).reshape(2, -1)
+        return DiscreteDP(m.reward.ravel(), m.transition, m.discount, *pairs)
+
+    models = [(build(m), m.tolerance) for m in members]
     # Policy iteration cycles on ties, and the other method stops early on its default limit.
-    for method, limit in (("pi", 30), ("mpi", 10**6)):
+    # A single factorisation of a large random chain would take hours.
+    for method, limit in (("pi", 30), ("mpi", 10**6))[members[0].sparse :]:
 
         def run(method: str = method, limit: int = limit) -> list[np.ndarray]:
             return [dp.solve(method, epsilon=2 * tol, max_iter=limit).v for dp, tol in models]
@@ -44,26 +56,28 @@ def _quantecon(members: Sequence[Member], scale: float) -> Iterator[Contender]:
 def _mdpsolver(members: Sequence[Member], scale: float) -> Iterator[Contender]:
     import mdpsolver
 
-    if sum(np.count_nonzero(m.transition) for m in members) > _MAX_LIST_ENTRIES:
-        return
-    inputs = [
-        {
+    def arguments(m: Member) -> dict[str, Any]:
+        rows, num_actions = (
+            scipy.sparse.lil_array(m.transition.reshape(m.reward.size, -1)),
+            m.reward.shape[1],
+        )
+        return {
             "discount": m.discount,
             "rewards": m.reward.tolist(),
-            "tranMatProbs": [[row[row > 0].tolist() for row in rows] for rows in m.transition],
-            "tranMatColumns": [
-                [row.nonzero()[0].tolist() for row in rows] for rows in m.transition
-            ],
+            "tranMatProbs": rows.data.reshape(-1, num_actions).tolist(),
+            "tranMatColumns": rows.rows.reshape(-1, num_actions).tolist(),
         }
-        for m in members
-    ]
+
+    if sum((m.transition != 0).sum() for m in members) > _MAX_LIST_ENTRIES:
+        return
+    inputs = [arguments(m) for m in members]
     models: list[Any] = []
 
     def prepare() -> None:
         # A model that has been solved starts from its answer.
         models[:] = [mdpsolver.model() for _ in inputs]
-        for model, arguments in zip(models, inputs, strict=True):
-            model.mdp(**arguments)
+        for model, given in zip(models, inputs, strict=True):
+            model.mdp(**given)
 
     def answers(_: None) -> list[list[float]]:
         return [model.getValueVector() for model in models]
@@ -131,14 +145,11 @@ def _jaxdp(members: Sequence[Member], scale: float) -> Iterator[Contender]:
     yield Contender("jaxdp pi", run, scale=scale)
 
 
-_SOLVERS = {
-    "quantecon": _quantecon,
-    "mdpsolver": _mdpsolver,
-    "mdptoolbox": _pymdptoolbox,
-    "jaxdp": _jaxdp,
-}
+_SPARSE_SOLVERS = {"quantecon": _quantecon, "mdpsolver": _mdpsolver}
+_SOLVERS = _SPARSE_SOLVERS | {"mdptoolbox": _pymdptoolbox, "jaxdp": _jaxdp}
 
 
 def solvers(members: Sequence[Member], scale: float) -> list[Contender]:
-    found = [make for module, make in _SOLVERS.items() if installed(module)]
+    known = _SPARSE_SOLVERS if members[0].sparse else _SOLVERS
+    found = [make for module, make in known.items() if installed(module)]
     return [contender for make in found for contender in make(members, scale)]

@@ -152,11 +152,11 @@ def _simulate(
             moved = dynamics.draw(move_ticket, state, action)
             return moved.state, (action, moved)
 
-        # Listed actions need no tickets of their own. The column to spare draws the start.
-        drawn = tickets(key, 2 if isinstance(behaviour.choices, Lottery) else 1, steps + 1)
-        start = Lottery.of(mdp.initial).draw(drawn[0, -1]) if state is None else state
+        # Drawn in one call, the tickets would need twice the workspace.
+        start_key, action_key, move_key = jax.random.split(key, 3)
+        start = Lottery.of(mdp.initial).draw(tickets(start_key)) if state is None else state
         start, known = in_range(start, mdp.num_states)
-        given = drawn[-1, :-1], drawn[0, :-1], behaviour if varying else None
+        given = tickets(action_key, steps), tickets(move_key, steps), behaviour if varying else None
         _, (actions, moves) = lax.scan(move, start, given)
         states, valid = jnp.concatenate([start[None], moves.state]), valid & known
         result = outcome(mdp, states[:-1], actions, moves, valid)

@@ -1,5 +1,7 @@
 """The entropy-regularised optimum. Most tests share one shape, so that they compile once."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,46 +10,46 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxmdp import MDP, Status, solve_soft
 from tests import models, reference
-from tests.reference import RTOL, relative_error
+from tests.reference import relative_error
 from tests.soft_reference import soft_optimum
 
 BATCH, SIZE, ACTIONS = 2 * len(models.FAMILIES), 5, 3
 
 
-def check_against_reference(rng, size, dtype, discount, temperature, prior=None):
-    transition, reward = models.assorted(rng, size, ACTIONS, dtype)
+def check_against_reference(rng, size, discount, temperature, prior=None):
+    transition, reward = models.assorted(rng, size, ACTIONS, np.float32)
     terminal = np.zeros((BATCH, size), bool)
     terminal[::2, 0] = True
     reward[::3, 1, 0], reward[1::3, 2, 1] = -1e9, -np.inf
     mdps = MDP(transition, reward, discount, terminal=terminal)
     found = jax.device_get(solve_soft(mdps, temperature, prior=prior))
     assert found.converged.all()
-    assert found.values.dtype == found.log_policy.dtype == dtype
+    assert found.values.dtype == found.log_policy.dtype == np.float32
     for i, live in enumerate(~terminal):
         weights = 1.0 if prior is None else prior[i]
         values, log_policy = soft_optimum(
             transition[i], reward[i], discount, temperature, weights, terminal[i]
         )
-        assert relative_error(found.values[i], values) <= RTOL[dtype]
+        assert relative_error(found.values[i], values) <= 1e-5
         assert np.abs(found.values[i] - values).max() <= found.error_bound[i]
         # Log probabilities are advantages over the temperature, and are as sensitive as those.
-        atol = RTOL[dtype] * (1 + np.ptp(values) / temperature)
-        assert_allclose(found.log_policy[i][live], log_policy[live], RTOL[dtype], atol)
+        atol = 1e-5 * (1 + np.ptp(values) / temperature)
+        assert_allclose(found.log_policy[i][live], log_policy[live], 1e-5, atol)
 
 
 @pytest.mark.parametrize("temperature", [1e-3, 1.0])
 @pytest.mark.parametrize("discount", [0.0, 0.9, 0.9999])
 def test_small_models(rng, discount, temperature):
-    check_against_reference(rng, SIZE, np.dtype("float32"), discount, temperature)
+    check_against_reference(rng, SIZE, discount, temperature)
 
 
 @pytest.mark.parametrize("temperature", [1e-3, 1.0, 1e4])
 @pytest.mark.parametrize("discount", [0.9, 0.9999])
-def test_larger_models_with_a_prior(rng, dtype, discount, temperature):
+def test_larger_models_with_a_prior(rng, discount, temperature):
     prior = (1 + rng.multinomial(61, [0.1, 0.3, 0.6], (BATCH, 20))) / 64  # sums are exact
     prior[::4] *= 3
     prior[1::4, 3, 2] = 0
-    check_against_reference(rng, 20, dtype, discount, temperature, prior)
+    check_against_reference(rng, 20, discount, temperature, prior)
 
 
 def test_a_constant_in_the_rewards_changes_no_log_policy(rng):
@@ -87,67 +89,113 @@ def test_it_says_when_it_stopped_short(rng):
     assert_array_equal(solve_soft(mdps, 0.1, rtol=1e-9).status, Status.PRECISION_LIMIT)
 
 
-def test_derivatives_of_costs_with_masks_and_a_prior(rng, float64):
-    """Along one direction in every input at once, against finite differences."""
-    transition, cost = models.fast_mixing(rng, 4, 3)
-    mask = np.arange(12).reshape(4, 3) != 4
-    point = (transition, cost, 0.9, 0.7, rng.random((4, 3)) + 0.1)
-    direction = [x * rng.normal(size=np.shape(x)) / 10 for x in point]
-    weights = rng.normal(size=(4, 4))
+class Case(NamedTuple):
+    """Costs for four states and three actions, and weights for a summary of their solution."""
 
-    def moved(step):
-        return [x + step * dx for x, dx in zip(point, direction, strict=True)]
+    point: tuple  # transition, cost, discount, temperature, prior
+    direction: list
+    terminal: np.ndarray
+    weights: np.ndarray
 
-    def summary(values, log_policy):
-        return weights[:, 0] @ values + (weights[:, 1:][mask] * log_policy[mask]).sum()
-
-    def ours(step, terminal):
-        transition, cost, discount, temperature, prior = moved(step)
-        transition /= transition.sum(-1, keepdims=True)
-        mdp = MDP(transition, cost, discount, terminal=terminal, action_mask=mask, minimize=True)
-        found = solve_soft(mdp, temperature, prior=prior)
-        return summary(found.values, jnp.where(terminal[:, None], 0, found.log_policy))
-
-    def theirs(step, terminal):
-        transition, cost, *rest = moved(step)
-        values, log_policy = soft_optimum(
-            transition, np.where(mask, -cost, -np.inf), *rest, terminal
+    @classmethod
+    def of(cls, point, terminal, counted=True):
+        rng = np.random.default_rng(1)
+        point = tuple(map(np.float64, point))
+        direction = [np.nan_to_num(x, posinf=0) * rng.uniform(0, 0.1, x.shape) for x in point]
+        direction[2] = np.float64(-0.1)
+        counted = np.column_stack([np.ones(4), point[1] < np.inf]) * np.reshape(counted, (-1, 1))
+        return cls(
+            point, direction, terminal, ~terminal[:, None] * counted * rng.normal(size=(4, 4))
         )
-        return summary(-values, np.where(terminal[:, None], 0, log_policy))
 
-    derivatives = jax.jit(lambda end: jax.jvp(lambda x: jax.grad(ours)(x, end), (0.0,), (1.0,)))
-    for terminal in (np.zeros(4, bool), np.arange(4) == 3):
-        below, at, above = (theirs(step, terminal) for step in (-1e-4, 0, 1e-4))
-        first, second = derivatives(terminal)
-        assert_allclose(first, (above - below) / 2e-4, rtol=1e-6)
-        assert_allclose(second, (above - 2 * at + below) / 1e-8, rtol=1e-4)
+    def moved(self, step):
+        return [x + step * dx for x, dx in zip(self.point, self.direction, strict=True)]
+
+    def summary(self, values, log_policy):
+        table = jnp.column_stack([values, log_policy])
+        return (self.weights * jnp.where(self.weights == 0, 0, table)).sum()
+
+    def reference(self, step):
+        transition, cost, *rest = self.moved(step)
+        values, log_policy = soft_optimum(transition, -cost, *rest, self.terminal)
+        return self.summary(-values, log_policy)
 
 
-def test_gradients_keep_their_digits_and_bad_members_keep_to_themselves(rng):
-    transition, reward = (np.float32(x) for x in models.sparse(rng, SIZE, ACTIONS, successors=4))
-    weights, direction = np.float32(rng.normal(size=(2, SIZE, ACTIONS)))
-    mdp = MDP(transition, reward, 0.9999)
+@jax.jit
+def solution_and_derivatives(case):
+    """Along one direction in every input at once."""
 
-    @jax.jit
-    @jax.vmap
-    def gradients(temperature):
-        def score(reward):
-            found = solve_soft(mdp.replace(reward=reward), temperature)
-            return (weights * found.policy).sum(), found
+    def summary(step):
+        transition, cost, discount, temperature, prior = case.moved(step)
+        transition /= transition.sum(-1, keepdims=True)
+        mdp = MDP(transition, cost, discount, terminal=case.terminal, minimize=True)
+        found = solve_soft(mdp, temperature, prior=prior)
+        return case.summary(found.values, found.log_policy), found
 
-        return jax.grad(score, has_aux=True)(reward)
+    first, second, found = jax.jvp(jax.grad(summary, has_aux=True), (0.0,), (1.0,), has_aux=True)
+    return found, first, second
 
-    def theirs(step):
-        log_policy = soft_optimum(transition, reward + step * np.float64(direction), 0.9999, 0.5)[1]
-        return (weights * np.exp(log_policy)).sum()
 
-    gradient, found = jax.device_get(gradients(np.float32([0.5, 0, -1, np.nan])))
-    terms = gradient[0] * direction
-    assert abs(terms.sum() - (theirs(1e-4) - theirs(-1e-4)) / 2e-4) <= 1e-5 * np.abs(terms).sum()
-    assert_array_equal(gradient[1], 0)
-    assert_array_equal(found.status, [0, 0, Status.INVALID, Status.INVALID])
-    assert_array_equal(found.actions[2:], -1)
-    assert all(np.isnan(x[2:]).all() for x in (gradient, found.values, found.log_policy))
+LAST, NONE = np.arange(4) == 3, np.zeros(4, bool)
+
+
+@pytest.mark.parametrize(("discount", "terminal"), [(0.9, NONE), (0.9, LAST), (1, LAST)])
+def test_first_and_second_derivatives(rng, float64, discount, terminal):
+    transition, cost = models.fast_mixing(rng, 4, 3)
+    cost[1, 1] = np.inf
+    case = Case.of((transition, cost, discount, 0.7, rng.random((4, 3)) + 0.1), terminal)
+    found, first, second = solution_and_derivatives(case)
+    below, at, above = map(case.reference, (-1e-4, 0, 1e-4))
+    assert found.converged
+    assert_allclose(case.summary(found.values, found.log_policy), at, rtol=1e-9)
+    assert_allclose(first, (above - below) / 2e-4, rtol=1e-6)
+    assert_allclose(second, (above - 2 * at + below) / 1e-8, rtol=1e-4)
+
+
+X, EXIT = np.inf, -np.log(1 - np.exp(-1))
+
+
+@pytest.mark.parametrize(
+    ("loop_costs", "temperature", "values"),
+    [
+        ([1, X], 1, [2 - EXIT, 2 - EXIT, 5]),  # a geometric series of ways to leave
+        ([0.5, 0.5], 1, [-X, -X, 5]),  # choosing between two loops earns more than they cost
+        ([0, X], 1, [-X, -X, 5]),  # every time to leave is as good, so their entropy has no limit
+        ([0, X], 0, [0, 0, 5]),
+        ([1, X], 0, [2, 2, 5]),
+    ],
+)
+def test_loops_at_discount_one(float64, loop_costs, temperature, values):
+    transition = np.eye(4)[[[1, 1, 1], [1, 1, 3], [3, 3, 3], [3, 3, 3]]]
+    cost = [[0, X, X], [*loop_costs, 2], [5, X, X], [0, 0, 0]]
+    case = Case.of((transition, cost, 1, temperature, np.ones((4, 3))), LAST, [0, 0, 1, 0])
+    found, first, _ = jax.device_get(solution_and_derivatives(case))
+    assert found.status == (Status.CONVERGED if np.isfinite(values).all() else Status.UNBOUNDED)
+    assert_allclose(found.values, [*values, 0], rtol=1e-10)
+    assert_allclose(found.policy.sum(1), 1)
+    assert not np.isnan(found.q_values).any()
+    cost_change, prior_change = case.direction[1][2, 0], case.direction[4][2, 0]
+    assert_allclose(first, case.weights[2, 0] * (cost_change - temperature * prior_change))
+
+
+def test_a_trap_at_discount_one_is_avoided(float64):
+    transition = np.eye(4)[[[1, 2, 3], [1, 1, 1], [2, 2, 2], [3, 3, 3]]]
+    cost = [[-9, 1, 1], [2, 2, 2], [0, X, X], [0, 0, 0]]
+    case = Case.of((transition, cost, 1, 1, np.ones((4, 3))), LAST, False)
+    found, *_ = jax.device_get(solution_and_derivatives(case))
+    assert found.status == Status.UNBOUNDED
+    assert_allclose(found.values, [1 - np.log(2), X, 0, 0])
+    assert_allclose(found.policy[0], [0, 0.5, 0.5])
+
+
+@pytest.mark.parametrize("discount", [0.9, 1])
+@pytest.mark.parametrize(("temperature", "weight"), [(-1, 1), (np.nan, 1), (1, -1), (1, 0)])
+def test_traced_bad_input(rng, float64, discount, temperature, weight):
+    point = *models.fast_mixing(rng, 4, 3), discount, temperature, np.full((4, 3), weight)
+    found, *derivatives = jax.device_get(solution_and_derivatives(Case.of(point, LAST)))
+    assert found.status == Status.INVALID
+    assert_array_equal(found.actions, -1)
+    assert all(np.isnan(x).all() for x in (found.values, found.log_policy, derivatives))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from jaxmdp.core import lanes
 from jaxmdp.core.batching import scheduled
 from jaxmdp.core.chain_solver import solve_chain
 from jaxmdp.core.greedy import Softmax
-from jaxmdp.core.linear import System
+from jaxmdp.core.implicit import Equation
 from jaxmdp.core.process import Discounting, Process, default_rtol
 from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
 from jaxmdp.core.transitions import Transitions, expectation
@@ -31,9 +31,9 @@ class SoftPoint(NamedTuple):
     log_policy: Float[Array, "S A"]
 
 
-def differentiable(process: Process, softmax: Softmax, point: SoftPoint) -> SoftPoint:
-    """Gives the solution `point` its derivatives of every order."""
-    return _attached(process, softmax, lax.stop_gradient(point))
+def differentiable(equation: Equation, softmax: Softmax, point: SoftPoint) -> SoftPoint:
+    """Gives the solution `point` its derivatives of every order. `equation`'s policy is ignored."""
+    return _attached(equation, softmax, lax.stop_gradient(point))
 
 
 def _lookahead(process: Process, values: Float[Array, "S"]) -> Float[Array, "S A"]:
@@ -41,7 +41,7 @@ def _lookahead(process: Process, values: Float[Array, "S"]) -> Float[Array, "S A
 
 
 @jax.custom_jvp
-def _attach(process: Process, softmax: Softmax, point: SoftPoint) -> SoftPoint:
+def _attach(equation: Equation, softmax: Softmax, point: SoftPoint) -> SoftPoint:
     return point
 
 
@@ -49,24 +49,25 @@ _attached = keeping_rule(_attach)
 
 
 def _attach_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-    process, softmax, _ = primals
+    equation, softmax, _ = primals
     point = _attached(*primals)  # carries the higher derivatives
     policy, available = jnp.exp(point.log_policy), ~jnp.isneginf(point.advantages)
-    system = System(process.transition, policy, process.discounting)
+    process, system = equation.process, equation._replace(policy=policy).system
 
     def earned(process: Process, softmax: Softmax) -> tuple[Array, Array]:
         q_values = process.rewards.minus(0) + _lookahead(process, point.deviation)
         return jnp.where(available, q_values, 0), softmax.bonus(point.log_policy)
 
     def mean(table: Array) -> Array:
-        return lanes.weighted_total(table, policy, 1)
+        return (table * policy).sum(1)
 
     # The policy is optimal, so its own change has no first-order effect on the values.
-    q_change, bonus_change = jvp_of_perturbed(earned, (process, softmax), tangents[:2])
-    direct_change = mean(q_change + bonus_change)
-    gain_change = lanes.weighted_total(
-        direct_change, _long_run_shares(*lax.stop_gradient(system)), 0
+    q_change, bonus_change = jvp_of_perturbed(
+        earned, (process, softmax), (tangents[0].process, tangents[1])
     )
+    direct_change = mean(q_change + bonus_change)
+    chain = process.transition, policy, process.discounting._replace(limit=None)
+    gain_change = (direct_change * _long_run_shares(*lax.stop_gradient(chain))).sum()
     deviation_change = system.solve(direct_change - gain_change)
     q_change += _lookahead(process, deviation_change)
     advantage_change = q_change - mean(q_change + bonus_change)[:, None]

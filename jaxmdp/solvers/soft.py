@@ -1,7 +1,7 @@
 """The policy with the highest expected return plus entropy."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,22 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp import inputs
-from jaxmdp.core import lanes
-from jaxmdp.core.batching import over_batch
+from jaxmdp.core import lanes, limit, soft_iteration
+from jaxmdp.core.batching import over_batch, scheduled
+from jaxmdp.core.gate import if_needed
 from jaxmdp.core.greedy import Softmax
-from jaxmdp.core.iteration import Method
+from jaxmdp.core.implicit import Equation
+from jaxmdp.core.iteration import NO_LIMIT, Method
 from jaxmdp.core.process import Process, Rewards
 from jaxmdp.core.soft_implicit import SoftPoint, differentiable
+from jaxmdp.core.soft_iteration import SoftOptimum
 from jaxmdp.inputs import nan_unless, subscript
-from jaxmdp.model import MDP, as_process, require_model, signed
+from jaxmdp.model import MDP, as_process, may_be_undiscounted, require_model, signed
 from jaxmdp.probabilities import blank, sum_tolerance
-from jaxmdp.solvers import newton
-from jaxmdp.solvers.solution import SoftSolution, Status
+from jaxmdp.solvers import newton, undiscounted
+from jaxmdp.solvers.solution import SoftSolution, Solution, Status
+
+_optimise = scheduled(soft_iteration.optimise)
 
 
 def solve_soft(
@@ -54,29 +59,136 @@ def solve_soft(
     0.75 True
     """
     require_model(mdp)
+    up_to_one = may_be_undiscounted(mdp)
+    if up_to_one and isinstance(warm_start, Solution):
+        warm_start = jnp.where(jnp.isinf(warm_start.values), 0, warm_start.values)
     limits, warm_start = newton.options(mdp, method, rtol, max_iterations, warm_start)
     temperature = inputs.bounded("temperature", temperature, 0)
+    may_be_cold = up_to_one and (
+        inputs.is_traced(temperature) or not np.all(np.asarray(temperature))
+    )
     temperature = inputs.with_batch("temperature", temperature, mdp.batch_shape, ())
     temperature = inputs.on_device("temperature", temperature, mdp.dtype)
-    return _solve_batch(mdp, method, limits, temperature, as_prior(mdp, prior), warm_start)
+    cases = _Cases(up_to_one, may_be_cold)
+    return _solve_batch(mdp, cases, method, limits, temperature, as_prior(mdp, prior), warm_start)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _solve_batch(mdp: MDP, method: Method, limits: newton.Limits, *args: Any) -> SoftSolution:
+class _Cases(NamedTuple):
+    """What code has to be compiled for."""
+
+    undiscounted: bool
+    cold: bool  # temperature 0, which differs only at discount 1
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _solve_batch(
+    mdp: MDP, cases: _Cases, method: Method, limits: newton.Limits, *args: Any
+) -> SoftSolution:
     def one(
         mdp: MDP, temperature: Array, prior: Array | None, warm_start: Array | None
     ) -> SoftSolution:
         process, softmax, valid = as_soft_process(mdp, temperature, prior)
-        warm_start = None if warm_start is None else signed(mdp, warm_start)
-        optimum = newton.settle(process, softmax, method, limits, warm_start, valid)
-        assert optimum.log_policy is not None
-        point = SoftPoint(optimum.gain, optimum.deviation, optimum.advantages, optimum.log_policy)
-        gain, deviation, advantages, log_policy = differentiable(process, softmax, point)
-        solution = optimum.solution(mdp, gain / process.discounting.leak + deviation, advantages)
-        log_policy *= nan_unless(optimum.status != Status.INVALID.value)
-        return SoftSolution(**vars(solution), log_policy=log_policy)
+        options = method, limits, None if warm_start is None else signed(mdp, warm_start), valid
+        if not cases.undiscounted:
+            return _below_one(mdp, process, softmax, newton.settle(process, softmax, *options))
+        applies = process.discounting.leak == 0
+        near = undiscounted.approach(process, softmax, applies, *options)
+        return _up_to_one(mdp, process, softmax, near, limits, cases.cold)
 
     return over_batch(one, len(mdp.batch_shape))(mdp, *args)
+
+
+def _point(optimum: newton.Optimum) -> SoftPoint:
+    assert optimum.log_policy is not None
+    return SoftPoint(optimum.gain, optimum.deviation, optimum.advantages, optimum.log_policy)
+
+
+def _below_one(
+    mdp: MDP, process: Process, softmax: Softmax, optimum: newton.Optimum
+) -> SoftSolution:
+    point = differentiable(Equation(process, optimum.actions), softmax, _point(optimum))
+    values = point.gain / process.discounting.leak + point.deviation
+    log_policy = point.log_policy * nan_unless(optimum.status != Status.INVALID.value)
+    solution = optimum.solution(mdp, values, point.advantages)
+    return SoftSolution(**vars(solution), log_policy=log_policy)
+
+
+def _up_to_one(
+    mdp: MDP,
+    process: Process,
+    softmax: Softmax,
+    near: newton.Optimum,
+    limits: newton.Limits,
+    may_be_cold: bool,
+) -> SoftSolution:
+    applies, cold = process.discounting.leak == 0, (softmax.temperature == 0).all()
+    cold &= may_be_cold
+    best, log_policy = _finish(process, softmax, applies & ~cold, limits, near)
+    if may_be_cold:
+        # Mixing tied actions could idle for ever, so the hard solver picks among them.
+        hard = undiscounted.finish(process, applies & cold, limits, near)
+        certain = jnp.log(jax.nn.one_hot(hard.actions, mdp.num_actions, dtype=mdp.dtype))
+        best, log_policy = lanes.select(cold, (hard, certain), (best, log_policy))
+
+    earned, available = best.long_run, ~jnp.isneginf(process.rewards.mean)
+    excess = jnp.where(available, earned.excess, -jnp.inf)
+    point = SoftPoint(jnp.zeros_like(near.gain), earned.bias, excess, log_policy)
+    equation = limit.at_limit(Equation(process, near.actions), earned)
+    point = differentiable(equation, softmax, lanes.select(applies, point, _point(near)))
+    values = point.gain / equation.process.discounting.leak + point.deviation
+    q_values = (values + earned.gain)[:, None] + point.advantages
+    tables = (
+        limit.diverge(values, earned.gain),
+        limit.diverge(q_values, jnp.where(available, earned.gain_ahead, 0)),
+        limit.diverge(point.advantages, jnp.where(available, earned.gain_gaps, 0)),
+    )
+
+    valid = near.status != Status.INVALID.value
+    values, q_values, advantages = (signed(mdp, table) * nan_unless(valid) for table in tables)
+    unbounded = (best.status == Status.CONVERGED.value) & (earned.gain != 0).any()
+    status = jnp.where(unbounded, Status.UNBOUNDED.value, best.status)
+    return SoftSolution(
+        values=values,
+        q_values=q_values,
+        advantages=advantages,
+        actions=jnp.where(valid, jnp.where(applies, best.actions, near.actions), -1),
+        optimal_actions=jnp.where(applies, best.optimal_actions, near.optimal_actions) & valid,
+        error_bound=jnp.where(applies, best.bias_bound, near.error_bound) * nan_unless(valid),
+        iterations=jnp.where(applies, best.iterations, near.iterations),
+        status=jnp.where(applies, status, near.status),
+        log_policy=point.log_policy * nan_unless(valid),
+    )
+
+
+def _finish(
+    process: Process, softmax: Softmax, applies: Array, limits: newton.Limits, start: newton.Optimum
+) -> tuple[undiscounted.Best, Float[Array, "S A"]]:
+    """`undiscounted.finish` for the soft maximum, and the log policy."""
+    (transition, rewards, discounting), softmax = lax.stop_gradient((process, softmax))
+    valid = start.status != Status.INVALID.value
+    allowed = jnp.minimum(limits.iterations, NO_LIMIT).astype(jnp.int32)
+    steps = jnp.where(applies & valid, jnp.maximum(allowed - start.iterations, 0) + 1, 0)
+    problem = transition, rewards, discounting.terminal, softmax, start.advantages, steps
+    found = if_needed(steps > 0, lambda: _optimise(*problem), SoftOptimum.zeros(rewards.mean))
+
+    earned, iterations = found.long_run, start.iterations + found.steps - 1
+    scale = lanes.peak(jnp.where(earned.gain == 0, earned.bias, 0))
+    precise = limits.rtol >= 4 * softmax.rounding(rewards.mean)
+    precise |= found.error_bound <= limits.rtol * scale
+    out_of_time = ~found.accurate & (iterations >= allowed)
+    failure = jnp.where(out_of_time, Status.MAX_ITERATIONS.value, Status.PRECISION_LIMIT.value)
+    status = jnp.where(found.accurate & precise, Status.CONVERGED.value, failure)
+    gaps = (lanes.best(found.log_policy)[:, None] - found.log_policy) * softmax.temperature[:, None]
+    best = undiscounted.Best(
+        long_run=earned,
+        actions=lanes.best_actions(found.log_policy),
+        optimal_actions=gaps <= jnp.minimum(found.error_bound, limits.rtol * scale),
+        gain_bound=lanes.peak(earned.gain_error),
+        bias_bound=found.error_bound,
+        iterations=iterations,
+        status=jnp.where(valid, status, Status.INVALID.value).astype(jnp.int32),
+    )
+    return best, found.log_policy
 
 
 def as_prior(mdp: MDP, prior: Any) -> Float[Array, "*batch S A"] | None:

@@ -1,5 +1,7 @@
 """Accepting rows of probabilities, and saying what is wrong with those that are refused."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,11 +38,20 @@ def _blank_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple
 @jax.jit
 def normalize(rows: Float[Array, "*rows N"], used: Array | bool = True) -> tuple[Array, Array]:
     """Divides each row by its sum, and says which rows were distributions. Others become 0."""
-    total = lanes.total(_clipped(rows), -1)
+    total = lanes.stored(_total_or_nan(lax.stop_gradient(rows)))
     good = jnp.abs(total - 1) <= sum_tolerance(rows.shape[-1])
-    good &= lanes.largest(-rows, -1) <= _FLOAT32_EPS
     rows = blank(rows, good[..., None], jnp.broadcast_to(used, good.shape)[..., None])
     return _shares(rows, jnp.where(good, total, 1)), good
+
+
+def _total_or_nan(rows: Float[Array, "*rows N"]) -> Float[Array, "*rows"]:
+    def checked(entries: Array) -> Array:
+        return jnp.where(entries < -_FLOAT32_EPS, jnp.nan, jnp.maximum(entries, 0))
+
+    if rows.shape[-1] > lanes.SHORT_AXIS:
+        return checked(rows).sum(-1)
+    # Checked before they are sliced, the rows would be stored a second time.
+    return functools.reduce(lax.add, map(checked, jnp.unstack(rows, axis=-1)))
 
 
 def _clipped(rows: Array) -> Array:

@@ -38,7 +38,7 @@ def _value_iteration(
 def _optimum(
     rows: scipy.sparse.csr_array, reward: np.ndarray, discount: float, actions: np.ndarray
 ) -> np.ndarray:
-    """Float64 policy iteration from `actions`. Quick mixing needs sweeps, and slow mixing factors."""
+    """Float64 policy iteration from `actions`, which factors a chain only if it mixes slowly."""
     states = np.arange(len(reward))
     while True:
         chain = rows[states * reward.shape[1] + actions]

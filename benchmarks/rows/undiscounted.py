@@ -1,5 +1,6 @@
 """Average reward, and total reward at discount 1."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -84,10 +85,8 @@ def _toolbox(members: list[dict[str, Any]], scale: float, kind: str, rtol: float
     def build(transition: np.ndarray, reward: np.ndarray) -> Any:
         if kind == "average":
             return mdp.RelativeValueIteration(transition, reward, rtol, _MAX_SWEEPS)
-        solver = mdp.ValueIteration(transition, reward, 0.5, max_iter=_MAX_SWEEPS)
-        # Given discount 1 directly, it prints a warning for each model.
-        solver.discount, solver.thresh, solver.max_iter = 1, 10 * rtol, _MAX_SWEEPS
-        return solver
+        with contextlib.redirect_stdout(None):  # it warns about discount 1 for each model
+            return mdp.ValueIteration(transition, reward, 1, 10 * rtol, _MAX_SWEEPS)
 
     def prepare() -> None:
         solvers[:] = [build(x, m["reward"]) for x, m in zip(rows, members, strict=True)]

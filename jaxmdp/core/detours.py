@@ -40,7 +40,8 @@ def escaping(
     num_states, num_actions, _ = tied.shape
     tied, lasting = lanes.widen((tied, lasting), num_lanes)
     itself = jnp.eye(num_states, dtype=bool)
-    each_action, dtype = jnp.arange(num_actions), jnp.result_type(*jax.tree.leaves(transitions))
+    each_action = jnp.arange(num_actions)
+    dtype = next(x.dtype for x in jax.tree.leaves(transitions) if x.dtype.kind == "f")
 
     def edges(allowed: Bool[Array, "S A L"]) -> Bool[Array, "L S S"]:
         chain = transitions.under(allowed.astype(dtype))

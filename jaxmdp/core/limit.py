@@ -146,7 +146,7 @@ def tables(
     values, excess = equation.solve(None if point is None else _prefer_limit(limit, point))
     available = ~jnp.isneginf(excess)
     # The rule holds the gain still. Its change is what keeps the mean advantage at 0.
-    moved = (equation.system.weights() * jnp.where(available, excess, 0)).sum(1)
+    moved = lanes.total(equation.system.weights() * jnp.where(available, excess, 0), 1)
     moved = jnp.where(limit.applies, moved + (0 if equation.bonus is None else equation.bonus), 0)
     q_values = (values + earned.gain)[:, None] + excess
     return (

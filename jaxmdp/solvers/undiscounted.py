@@ -63,17 +63,23 @@ def approach(
 def finish(
     process: Process, applies: Bool[Array, ""], limits: newton.Limits, start: newton.Optimum
 ) -> Best:
-    """Improves on `start` until it is optimal. Gives zeros, for no work, unless that `applies`."""
-    transition, rewards, discounting = lax.stop_gradient(process)
-    valid = start.status != Status.INVALID.value
+    """Improves on `start` until it is optimal. Earns zeros, for no work, unless that `applies`."""
+    process, limits = lax.stop_gradient((process, limits))
+    long_run = LongRun.zeros(process.rewards.mean)
+    zero, none = long_run.gain[0], long_run.excess != 0
+    skipped = Best(long_run, start.actions, none, zero, zero, start.iterations, start.status)
+    wanted = applies & (start.status != Status.INVALID.value)
+    return if_needed(wanted, lambda: _improve(process, wanted, limits, start), skipped)
+
+
+def _improve(
+    process: Process, wanted: Bool[Array, ""], limits: newton.Limits, start: newton.Optimum
+) -> Best:
+    transition, rewards, discounting = process
     allowed = jnp.minimum(limits.iterations, NO_LIMIT).astype(jnp.int32)
     # Evaluating the last policy is no further backup, so it is never cut.
-    steps = jnp.where(applies & valid, jnp.maximum(allowed - start.iterations, 0) + 1, 0)
-    found = if_needed(
-        steps > 0,
-        lambda: _optimise(transition, rewards, discounting.terminal, start.actions, steps),
-        bias_iteration.Optimum.zeros(rewards.mean),
-    )
+    steps = jnp.where(wanted, jnp.maximum(allowed - start.iterations, 0) + 1, 0)
+    found = _optimise(transition, rewards, discounting.terminal, start.actions, steps)
     sure = found.lasting | found.passing
     escapes = if_needed(
         (found.tied & ~sure).any(),
@@ -98,5 +104,5 @@ def finish(
         gain_bound=jnp.where(found.accurate, found.gain_error, jnp.inf),
         bias_bound=jnp.where(found.accurate, bias_bound, jnp.inf),
         iterations=iterations,
-        status=jnp.where(valid, status, Status.INVALID.value).astype(jnp.int32),
+        status=status.astype(jnp.int32),
     )

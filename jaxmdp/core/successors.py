@@ -68,6 +68,16 @@ def ahead(table: Successors, values: Float[Array, "S"]) -> Float[Array, "S A K"]
     return values.at[table.next_state].get(**_IN_RANGE)
 
 
+def of_outcomes(transition: Transition, values: Float[Array, "S"]) -> Float[Array, "#S #A N"]:
+    """The value of the state that each outcome of one model leads to."""
+    return ahead(transition, values) if isinstance(transition, Successors) else values[None, None]
+
+
+def reweighted(transition: Transition, rows: Float[Array, "S A N"]) -> Transition:
+    """The same outcomes with other probabilities."""
+    return Successors(transition.next_state, rows) if isinstance(transition, Successors) else rows
+
+
 def mean_of(
     table: Successors,
     values: Float[Array, "S"],

@@ -13,9 +13,10 @@ from jaxmdp import inputs
 from jaxmdp.core.batching import over_batch
 from jaxmdp.core.memory import require_room
 from jaxmdp.inputs import nan_unless
-from jaxmdp.model import MDP, as_process, may_be_undiscounted, require_model, signed
+from jaxmdp.model import MDP, as_process, signed
 from jaxmdp.solvers import column_generation
 from jaxmdp.solvers.column_generation import Problem, pool_size, total
+from jaxmdp.solvers.newton import require_discounting
 from jaxmdp.solvers.solution import Status
 
 _ITERATIONS_PER_BUDGET = 200
@@ -63,18 +64,12 @@ def solve_constrained(
         budgets: `[K]` upper limits, from `mdp.initial`; `inf` for none. Batch axes likewise.
         max_iterations: A limit on the number of unconstrained solves. By default `200 * K`.
     """
-    require_model(mdp)
-    _require_discounting(mdp)
+    require_discounting(mdp, "solve_constrained")
     costs, budgets = _as_constraints(mdp, costs, budgets)
     if max_iterations is None:
         max_iterations = _ITERATIONS_PER_BUDGET * budgets.shape[-1]
     max_iterations = inputs.scalar("max_iterations", max_iterations, 1).astype(np.float32)
     return _solve_batch(mdp, costs, budgets, max_iterations)
-
-
-def _require_discounting(mdp: MDP) -> None:
-    if not inputs.is_traced(mdp.discount, mdp._discount_rounding) and may_be_undiscounted(mdp):
-        raise ValueError("discount is 1, but solve_constrained needs less, such as 0.9999.")
 
 
 def _as_constraints(mdp: MDP, costs: Any, budgets: Any) -> tuple[Array, Array]:

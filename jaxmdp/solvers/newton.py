@@ -18,7 +18,7 @@ from jaxmdp.core.iteration import NO_LIMIT, Method
 from jaxmdp.core.process import Discounting, Process, Rewards, default_rtol
 from jaxmdp.core.transitions import Transitions
 from jaxmdp.inputs import nan_unless
-from jaxmdp.model import MDP, signed
+from jaxmdp.model import MDP, may_be_undiscounted, require_model, signed
 from jaxmdp.solvers.solution import Solution, Status
 
 
@@ -55,6 +55,12 @@ class Optimum(NamedTuple):
             iterations=self.iterations,
             status=self.status,
         )
+
+
+def require_discounting(mdp: MDP, function: str) -> None:
+    require_model(mdp)
+    if not inputs.is_traced(mdp.discount, mdp._discount_rounding) and may_be_undiscounted(mdp):
+        raise ValueError(f"discount is 1, but {function} needs less, such as 0.9999.")
 
 
 def options(

@@ -1,0 +1,179 @@
+"""Policy iteration for nature, which picks the rows of one model, against an agent that responds.
+
+The agent's problem is solved in full before nature changes its rows, so values move one way and
+the iteration ends (Hoffman and Karp, 1966). Changing both at once can cycle. Once nature has no
+regret, the agent's residuals are those of the robust equation, and its error bound carries over.
+
+Nature may need differences of values that their rounding hides. The values so far are then banked,
+as in `core/estimate`, and the rounds that follow find only their small errors.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmdp.core import lanes, successors
+from jaxmdp.core.ball import Shift, ranks
+from jaxmdp.core.estimate import rounding_factor
+from jaxmdp.core.implicit import FixedPoint
+from jaxmdp.core.process import Process, Rewards
+from jaxmdp.core.successors import Successors, probabilities
+from jaxmdp.model import MDP, as_process, signed
+
+# Good news may travel one state a round. This many more rounds mean that rounding is in the way.
+_SPARE_ROUNDS = 50
+_MAX_DEPOSITS = 3
+
+
+class Response(NamedTuple):
+    """What the agent makes of one choice of rows."""
+
+    point: FixedPoint
+    iterations: Int[Array, ""]
+    can_go_on: Bool[Array, ""]
+    details: Any
+
+
+class Ending(NamedTuple):
+    shift: Shift  # nature's best reply to the values
+    point: FixedPoint
+    response: Response
+    iterations: Int[Array, ""]
+    settled: Bool[Array, ""]
+    error_bound: Float[Array, ""]  # on top of the agent's own
+
+
+class _Round(NamedTuple):
+    rows: Float[Array, "S A N"]
+    bank: Float[Array, "S"]
+    guess: Float[Array, "S"]
+    active: Bool[Array, ""]
+    rounds: Int[Array, ""]
+    deposits: Int[Array, ""]
+    iterations: Int[Array, ""]
+    ending: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Nature:
+    mdp: MDP
+    budget: Float[Array, "S A"]  # the probability that may move
+    valid: Bool[Array, ""]
+    sign: int = dataclasses.field(metadata={"static": True})  # 1 against the agent, -1 for it
+
+    @classmethod
+    def of(cls, mdp: MDP, radius: Float[Array, "#S #A"], optimistic: bool) -> Self:
+        valid = mdp._valid & ((radius >= 0) & (radius < jnp.inf)).all()
+        budget = jnp.where(mdp._used, jnp.where(radius >= 2, 1, radius / 2), 0)
+        valid &= as_process(mdp).discounting.leak > 0
+        return cls(mdp, budget, valid, -1 if optimistic else 1)
+
+    def process(self, shift: Shift) -> Process:
+        """The model after `shift`, with derivatives."""
+        return self._with_rows(shift.apply(probabilities(self.mdp.transition), self.budget))
+
+    def play(self, respond: Callable[..., Response], rtol: Any, guess: Array | None) -> Ending:
+        """Alternates with `respond(process, guess, iterations so far, needed)` until settled."""
+        self, rtol, guess = lax.stop_gradient((self, rtol, guess))
+        zeros, count = jnp.zeros_like(self.mdp.initial), jnp.zeros_like(self.valid, jnp.int32)
+        rows, guess = probabilities(self.mdp.transition), zeros if guess is None else guess
+        start = _Round(rows, zeros, guess, self.valid, count, count, count, None)
+
+        @jax.jit
+        def step(state: _Round) -> _Round:
+            return self._round(respond, rtol, state)
+
+        blank = jax.tree.map(jnp.zeros_like, step.eval_shape(start).ending)
+        return lax.while_loop(
+            lambda state: state.active | (state.rounds == 0),
+            lambda state: step(state._replace(ending=None)),
+            start._replace(ending=blank),
+        ).ending
+
+    def _round(self, respond: Callable[..., Response], rtol: Any, state: _Round) -> _Round:
+        mdp, bank = self.mdp, state.bank
+        process = self._less_bank(self._with_rows(state.rows), bank)
+        response = respond(process, state.guess, state.iterations, state.active)
+        gain, rest, advantages = response.point
+        leak, eps = process.discounting.leak, jnp.finfo(mdp.dtype).eps
+        tolerance = rtol * lanes.peak(gain + leak * (bank + rest))
+
+        nominal, worth = probabilities(mdp.transition), self._worth(bank, rest)
+        shift = Shift.of(nominal, self.budget, self._ranks(bank, rest, worth))
+        reply = shift.apply(nominal, self.budget)
+        terms = (state.rows - reply) * worth
+        regret = self.sign * lanes.total(terms, 2)
+        rounding = rounding_factor(nominal.shape[2]) * eps
+        sure_regret = regret - rounding * lanes.total(jnp.abs(terms), 2)
+        # Outcomes that differ by less than the rounding of `rest` may be in the wrong order.
+        blur = 4 * eps * lanes.peak(rest) * self.budget.max()
+
+        improves = sure_regret > jnp.maximum(tolerance / 2, blur)
+        settled = ~improves.any() & (blur <= tolerance / 2)
+        deposit = ~improves.any() & ~settled
+        noise = rounding * lanes.total(jnp.abs((nominal - reply) * worth) + jnp.abs(terms), 2)
+        noise += eps * lanes.total(
+            jnp.where(self.budget[..., None] > 0, nominal * abs(worth), 0), 2
+        )
+        per_step = jnp.maximum((regret + noise + advantages).max(), 0) + blur
+        point = FixedPoint(gain, bank + rest, advantages)
+        iterations = state.iterations + response.iterations
+        error_bound = per_step / leak + eps * lanes.peak(bank)
+        patient = state.rounds < _SPARE_ROUNDS + 2 * mdp.num_states
+        patient &= ~deposit | (state.deposits < _MAX_DEPOSITS)
+        return _Round(
+            rows=jnp.where(improves[..., None], reply, state.rows),
+            bank=jnp.where(deposit, bank + rest, bank),
+            guess=gain / leak + jnp.where(deposit, 0, rest),
+            active=state.active & ~settled & response.can_go_on & patient & jnp.isfinite(blur),
+            rounds=state.rounds + 1,
+            deposits=state.deposits + deposit.astype(jnp.int32),
+            iterations=iterations,
+            ending=Ending(shift, point, response, iterations, settled, error_bound),
+        )
+
+    def _with_rows(self, rows: Float[Array, "S A N"]) -> Process:
+        mdp = self.mdp
+        transition = successors.reweighted(mdp.transition, rows)
+        if mdp.reward.ndim < 3:
+            return as_process(mdp)._replace(transition=transition)
+        return as_process(mdp.replace(transition=transition, action_mask=mdp.available))
+
+    def _change(self, values: Float[Array, "S"]) -> Float[Array, "S #A N"]:
+        """How much each outcome adds to `values`."""
+        return successors.of_outcomes(self.mdp.transition, values) - values[:, None, None]
+
+    def _less_bank(self, process: Process, bank: Float[Array, "S"]) -> Process:
+        """The model with the same advantages, whose values are lower by `bank`."""
+        transition, (mean, remainder, spread), discounting = process
+        flow = probabilities(transition) * self._change(bank)
+        discount, leaked = discounting.state_discount[:, None], discounting.leak * bank[:, None]
+        remainder += discount * lanes.total(flow, 2) - leaked
+        spread += discount * lanes.total(jnp.abs(flow), 2) + jnp.abs(leaked)
+        return process._replace(rewards=Rewards(mean, remainder, spread))
+
+    def _worth(self, bank: Array, rest: Array) -> Float[Array, "S #A N"]:
+        """What each outcome is worth to the agent, less a constant for each row."""
+        mdp = self.mdp
+        worth = mdp.discount * (self._change(bank) + self._change(rest))
+        if mdp.reward.ndim < 3:
+            return worth
+        excess = signed(mdp, mdp.reward - mdp._action_reward[..., None])
+        return worth + jnp.where(jnp.isfinite(excess) & mdp._used[..., None], excess, 0)
+
+    def _ranks(self, bank: Array, rest: Array, worth: Array) -> Int[Array, "#S #A N"]:
+        mdp = self.mdp
+        if mdp.reward.ndim == 3:
+            # An outcome without a finite reward gets no probability.
+            return ranks(jnp.where(jnp.isfinite(mdp.reward), self.sign * worth, jnp.inf))
+        if isinstance(mdp.transition, Successors):
+            return ranks(self.sign * worth)
+        # One order serves all rows. The second key is what rounding takes from the first.
+        values = lanes.stored(bank + rest)
+        return ranks(self.sign * values, self.sign * ((bank - values) + rest))[None, None]

@@ -1,6 +1,6 @@
 """Solve and differentiate batches of finite Markov decision processes in JAX."""
 
-from jaxmdp import chains, interop, learning, problems
+from jaxmdp import chains, interop, learning, pomdp, problems
 from jaxmdp.core.successors import Successors
 from jaxmdp.evaluation import (
     advantages,
@@ -30,6 +30,7 @@ from jaxmdp.solvers.finite_horizon import (
     occupancy_finite_horizon,
     solve_finite_horizon,
 )
+from jaxmdp.solvers.robust import evaluate_robust, solve_robust
 from jaxmdp.solvers.soft import solve_soft
 from jaxmdp.solvers.solution import FiniteHorizonSolution, SoftSolution, Solution, Status
 from jaxmdp.trajectories import (
@@ -63,6 +64,7 @@ __all__ = [
     "evaluate",
     "evaluate_average",
     "evaluate_finite_horizon",
+    "evaluate_robust",
     "expected_return",
     "generalized_advantages",
     "greedy_policy",
@@ -74,6 +76,7 @@ __all__ = [
     "occupancy_finite_horizon",
     "optimize_policy",
     "policy_transition",
+    "pomdp",
     "problems",
     "q_values",
     "reset",
@@ -85,6 +88,7 @@ __all__ = [
     "solve_average",
     "solve_constrained",
     "solve_finite_horizon",
+    "solve_robust",
     "solve_soft",
     "stack",
     "start_search",

@@ -16,13 +16,14 @@ _ROUNDS, _MIN_WIDTH = 16, 32
 
 
 @custom_vmap
-def _for_any_member(flag: Array) -> Array:
+def for_any_member(flag: Array) -> Array:
+    """One flag for a whole batch, on which `lax.cond` can still skip a branch."""
     return flag
 
 
-@_for_any_member.def_vmap
+@for_any_member.def_vmap
 def _for_any_member_mapped(size: int, mapped: Any, flags: Array) -> tuple[Array, bool]:
-    return _for_any_member(flags.any(0)), False
+    return for_any_member(flags.any(0)), False
 
 
 def if_needed(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
@@ -34,7 +35,7 @@ def if_needed(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -
     def choose() -> T:
         return jax.tree.map(lambda new, old: jnp.where(needed, new, old), compute(), otherwise)
 
-    return lax.cond(_for_any_member(needed), choose, lambda: otherwise)
+    return lax.cond(for_any_member(needed), choose, lambda: otherwise)
 
 
 def only_if_needed(function: Callable[..., T]) -> Callable[[Array, Any, T], T]:
@@ -60,7 +61,7 @@ def only_if_needed(function: Callable[..., T]) -> Callable[[Array, Any, T], T]:
 
         needed, results = jax.tree.map(spread, (needed, otherwise), (mapped[0], mapped[2]))
         width = max(-(-size // _ROUNDS), _MIN_WIDTH)
-        wanted = _for_any_member(needed)
+        wanted = for_any_member(needed)
         (order,) = jnp.nonzero(wanted, size=size + width, fill_value=size)
 
         def gathered(index: Array, results: T) -> T:

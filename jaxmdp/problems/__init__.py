@@ -1,6 +1,7 @@
 """Textbook models and random generators."""
 
 from jaxmdp.problems.grids import gridworld, maze
+from jaxmdp.problems.hidden import t_maze, tiger
 from jaxmdp.problems.operations import bus_engine, car_rental, inventory
 from jaxmdp.problems.random import dirichlet, garnet
 from jaxmdp.problems.textbook import (
@@ -27,5 +28,7 @@ __all__ = [
     "river_swim",
     "student_decision_process",
     "student_reward_process",
+    "t_maze",
     "three_state",
+    "tiger",
 ]

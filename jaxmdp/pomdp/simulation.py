@@ -1,0 +1,127 @@
+"""Sampling an agent that sees only observations."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxmdp import inputs
+from jaxmdp.core.memory import require_room
+from jaxmdp.core.sampling import Dynamics, Lottery, entry, tickets
+from jaxmdp.keys import as_keys, in_range, over_keys
+from jaxmdp.pomdp.controllers import as_controller, clean
+from jaxmdp.pomdp.filtering import Sensor
+from jaxmdp.pomdp.model import POMDP, require_pomdp
+from jaxmdp.pomdp.point_based import BeliefSolution
+from jaxmdp.simulation import Trajectory, outcome, require_steps
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class History(Trajectory):
+    """A `Trajectory` of hidden states, with what the agent saw.
+
+    Attributes:
+        observations: What was seen after each action.
+    """
+
+    observations: Int[Array, "*runs T"]
+
+
+def simulate(key: PRNGKeyArray, pomdp: POMDP, policy: Any, steps: int) -> History:
+    """Follows `policy` for `steps` steps, from a state drawn from the start belief.
+
+    Args:
+        key: As for `jaxmdp.simulate`: one key, or an array with one for each history.
+        pomdp: A model or a batch of them.
+        policy: The result of `solve`, a function from an `[S]` belief to an action, a `Controller`
+            or a `memoryless` table. None will do for a model with one action.
+        steps: The number of steps.
+    """
+    require_pomdp(pomdp)
+    key, steps = as_keys(key, pomdp.batch_shape), inputs.count("steps", steps, minimum=0)
+    require_steps(key.shape, steps, pomdp.dtype)
+    if not callable(policy) and not isinstance(policy, BeliefSolution):
+        return _simulate(key, pomdp, as_controller(pomdp, policy), None, steps)
+    require_room("beliefs", (*key.shape, pomdp.num_actions, pomdp.num_states), pomdp.dtype)
+    if callable(policy):
+        return _simulate(key, pomdp, None, policy, steps)
+    shape = (*pomdp.batch_shape, policy.alpha_vectors.shape[-2], pomdp.num_states)
+    inputs.require_shape("policy.alpha_vectors", policy.alpha_vectors, shape)
+    return _simulate(key, pomdp, policy, None, steps)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Agent:
+    """Each function takes a ticket first. A memory is a node or a belief."""
+
+    begin: Callable[[Array], Array]
+    act: Callable[[Array, Array], Array]
+    remember: Callable[[Array, Array, Array, Array], Array]  # from a memory, action, observation
+    valid: Array | bool = True
+
+
+def _controller_agent(pomdp: POMDP, controller: Any) -> _Agent:
+    controller, valid = clean(pomdp, controller)
+    action, memory, start = map(Lottery.of, controller)
+    return _Agent(
+        start.draw,
+        action.draw,
+        lambda ticket, node, _, seen: memory.draw(ticket, node, seen),
+        valid,
+    )
+
+
+def _belief_agent(pomdp: POMDP, choose: Callable[[Float[Array, "S"]], Any]) -> _Agent:
+    sensor = Sensor.of(pomdp)
+
+    def act(_: Array, belief: Array) -> Array:
+        action = inputs.numbers("The policy's action", choose(belief))
+        if action.shape or not jnp.issubdtype(action.dtype, jnp.integer):
+            raise ValueError(f"policy must give one integer action, but gave {jax.typeof(action)}.")
+        return jnp.asarray(action, jnp.int32)
+
+    def remember(_: Array, belief: Array, action: Array, seen: Array) -> Array:
+        return sensor.update(belief[:, None], action[None], seen[None])[0][:, 0]
+
+    return _Agent(lambda _: pomdp.mdp.initial, act, remember)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _simulate(
+    key: PRNGKeyArray, pomdp: POMDP, policy: Any, function: Callable[..., Any] | None, steps: int
+) -> History:
+    def one(key: PRNGKeyArray, _: None, model: tuple[POMDP, Any]) -> History:
+        pomdp, policy = model
+        if function is not None or isinstance(policy, BeliefSolution):
+            agent = _belief_agent(pomdp, function or policy.action)
+        else:
+            agent = _controller_agent(pomdp, policy)
+        mdp = pomdp.mdp
+        dynamics, sights = Dynamics.of(mdp.transition, mdp.terminal), Lottery.of(pomdp.observation)
+
+        def step(carry: tuple[Array, Array], ticket: Array) -> tuple[tuple[Array, Array], Any]:
+            state, memory = carry
+            action, known = in_range(agent.act(ticket[0], memory), mdp.num_actions)
+            move = dynamics.draw(ticket[1], state, action)
+            seen = sights.draw(ticket[2], action, move.state)
+            memory = agent.remember(ticket[3], memory, action, seen)
+            return (move.state, memory), (action, known, move, seen)
+
+        drawn = tickets(key, steps + 1, 4)
+        start = Lottery.of(mdp.initial).draw(drawn[-1, 0])
+        first = start, agent.begin(drawn[-1, 1])
+        actions, known, moves, seen = lax.scan(step, first, drawn[:-1])[1]
+        valid = pomdp._valid & agent.valid & (known & entry(pomdp.available, actions)).all()
+        states = jnp.concatenate([start[None], moves.state])
+        paid = outcome(mdp, states[:-1], actions, moves, valid)
+        active = valid & ~entry(mdp.terminal, states[:-1])
+        states, actions, seen = (jnp.where(valid, x, -1) for x in (states, actions, seen))
+        return History(states, actions, paid.reward, paid.discount, active, seen)
+
+    return over_keys(one, len(pomdp.batch_shape), key, None, (pomdp, policy))

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp import inputs, validation
-from jaxmdp.core import lanes
+from jaxmdp.core import lanes, sharding
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.process import Discounting, Process, Rewards
 from jaxmdp.core.successors import Successors, Transition, probabilities
@@ -91,6 +91,7 @@ class MDP:
         with jax.ensure_compile_time_eval():
             vars(self).update(_convert(vars(self), given))
             vars(self).update(_valid=validation.valid_members(self, given))
+            vars(self).update(vars(sharding.alike(self, len(self.batch_shape))))
 
     @property
     def num_states(self) -> int:

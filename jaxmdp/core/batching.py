@@ -2,10 +2,11 @@
 
 A kernel takes `Transitions` and arrays with a trailing lane axis (see `lanes`). `scheduled` turns
 it into a function of one model. However that function is then mapped, the members are gathered
-into one flat batch and handed to the kernel in groups that suit the platform.
+into one flat batch on each device, and handed to the kernel in groups that suit the platform.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,8 +16,9 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
-from jaxmdp.core import lanes
+from jaxmdp.core import lanes, sharding
 from jaxmdp.core.listed import MAX_FACTORED_STATES, Listed
+from jaxmdp.core.split import Part, Split
 from jaxmdp.core.successors import Successors, Transition, densified
 from jaxmdp.core.transitions import Interleaved, OnChip, Stacked, Transitions, as_rows
 
@@ -74,8 +76,12 @@ def _listed_plan(size: int, tables: Successors, group_bytes: int) -> Plan:
     )
 
 
-def _plans(size: int, rows: Transition, sweeps: bool) -> tuple[Plan, Plan]:
+def _plans(size: int, rows: Transition | Part, sweeps: bool) -> tuple[Plan, Plan]:
     """The plans for a CPU and for an accelerator."""
+    if isinstance(rows, Part):
+        member_bytes = math.prod(rows.rows.shape[1:]) * rows.rows.dtype.itemsize
+        plan = Plan(max(1, min(size, _ACCELERATOR_GROUP_BYTES // member_bytes)), Split)
+        return plan, plan
     if isinstance(rows, Successors):
         if rows.probability.shape[1] > _MAX_DENSIFIED_STATES:
             room = _CPU_SHARED_GROUP_BYTES if _batch_size(rows) == 1 else _CPU_GROUP_BYTES
@@ -158,18 +164,31 @@ def _run_nested(run: Callable[..., Any], args: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, axis), results)
 
 
-def scheduled(kernel: Callable[..., Any], sweeps: bool = False) -> Callable[..., Any]:
+def _run_all(run_flat: Callable[..., Any], rank: int, transition: Any, *args: Any) -> Any:
+    """Runs arguments with `rank` leading axes, each of full length or 1."""
+
+    def run(rank: int, *args: Any) -> Any:
+        if rank == 0:
+            return jax.tree.map(lambda x: x[0], run_flat(*jax.tree.map(lambda x: x[None], args)))
+        return run_flat(*args) if rank == 1 else _run_nested(functools.partial(run, rank - 1), args)
+
+    rows = transition if isinstance(transition, Successors | Part) else as_rows(transition)
+    return run(rank, rows, *args)
+
+
+def scheduled(
+    kernel: Callable[..., Any], sweeps: bool = False, by_state: bool = False
+) -> Callable[..., Any]:
     """Turns `kernel(transitions, *args, num_lanes)` into a function of one model's arrays.
 
-    `sweeps` says that the kernel's time goes mostly on repeated passes over the transitions.
+    `sweeps` says that the kernel's time goes mostly on repeated passes over the transitions, and
+    `by_state` that it can work on `Split` ones. Other kernels gather a model sharded by state.
     The result has no derivative of its own: call it under `stop_gradient` or a derivative rule.
     """
     run_group = jax.jit(functools.partial(_run_group, kernel), static_argnums=0, inline=True)
 
-    @custom_vmap
-    def run(*args: Any) -> Any:
-        size = _batch_size(args)
-        cpu, accelerator = _plans(size, args[0], sweeps)
+    def run_flat(*args: Any) -> Any:
+        cpu, accelerator = _plans(_batch_size(args), args[0], sweeps)
         if cpu == accelerator:
             return _run_plan(run_group, cpu, *args)
         return lax.platform_dependent(
@@ -178,22 +197,31 @@ def scheduled(kernel: Callable[..., Any], sweeps: bool = False) -> Callable[...,
             default=functools.partial(_run_plan, run_group, accelerator),
         )
 
-    @run.def_vmap
-    def run_mapped(size: int, mapped: Any, *args: Any) -> tuple[Any, Any]:
-        args = jax.tree.map(lambda x, is_mapped: x if is_mapped else x[None], args, tuple(mapped))
-        if size == 0:
-            one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), args)
-            shapes = jax.eval_shape(run, *one)
-            results = jax.tree.map(lambda x: jnp.zeros((0, *x.shape), x.dtype), shapes)
-        else:
-            results = _run_nested(run, args)
-        return results, jax.tree.map(lambda _: True, results)
+    @functools.cache
+    def with_axes(rank: int) -> Callable[..., Any]:
+        """The kernel for `rank` batch axes. They stay apart until each device has its shards."""
+        run_all = functools.partial(_run_all, run_flat, rank)
+
+        @custom_vmap
+        def run(*args: Any) -> Any:
+            return sharding.per_device(run_all, args, rank, by_state)
+
+        @run.def_vmap
+        def run_mapped(size: int, mapped: Any, *args: Any) -> tuple[Any, Any]:
+            args = jax.tree.map(lambda x, is_mapped: x if is_mapped else x[None], args, (*mapped,))
+            if size == 0:
+                one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), args)
+                shapes = jax.eval_shape(run, *one)
+                results = jax.tree.map(lambda x: jnp.zeros((0, *x.shape), x.dtype), shapes)
+            else:
+                results = with_axes(rank + 1)(*args)
+            return results, jax.tree.map(lambda _: True, results)
+
+        return run
 
     @functools.wraps(kernel)
     def run_one(transition: Transition, *args: Any) -> Any:
-        rows = transition if isinstance(transition, Successors) else as_rows(transition)
-        results = run(*jax.tree.map(lambda leaf: leaf[None], (rows, *args)))
-        return jax.tree.map(lambda leaf: leaf[0], results)
+        return with_axes(0)(transition, *args)
 
     return run_one
 
@@ -202,4 +230,4 @@ def over_batch(function: Callable[..., Any], batch_rank: int) -> Callable[..., A
     """Maps a function of one model over `batch_rank` leading axes of all its arguments."""
     for _ in range(batch_rank):
         function = jax.vmap(function)
-    return function
+    return functools.partial(sharding.mapped, function, batch_rank)

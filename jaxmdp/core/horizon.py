@@ -64,7 +64,7 @@ def _kernel(horizon: int) -> Callable[..., tuple[Plan, Values]]:
         induction = Induction(transitions, rewards, discounting, rule, floating)
         return induction.run(lanes.widen(final, num_lanes), horizon, valid)
 
-    return scheduled(run, sweeps=True)
+    return scheduled(run, sweeps=True, by_state=True)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

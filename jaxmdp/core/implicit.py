@@ -4,6 +4,7 @@ That equation is `v = policy . (reward + discount * P v) + bonus`. Its gain is t
 taken out of the rewards, so that no derivative is a small difference of large values.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -53,7 +54,7 @@ class Equation(NamedTuple):
         return _solve_lanes(*lax.stop_gradient((*self.process, self.policy, self.bonus, source)))
 
 
-@scheduled
+@functools.partial(scheduled, by_state=True)
 def _solve_lanes(
     transitions: Transitions,
     rewards: Rewards,

@@ -1,5 +1,6 @@
 """The linear system `(I - discount * P) x = b` of one model and policy, with its derivatives."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -66,7 +67,7 @@ class System(NamedTuple):
         return keeping_rule(_inverse)(self)
 
 
-@scheduled
+@functools.partial(scheduled, by_state=True)
 def _solve(
     transitions: Transitions,
     policy: Array,

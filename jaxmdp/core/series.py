@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core.listed import Listed
 from jaxmdp.core.stragglers import more_than
-from jaxmdp.core.transitions import OnChip, Transitions
+from jaxmdp.core.transitions import OnChip, Transitions, matrix_free
 
 # A look at the size of a term costs about as much as a term, on a CPU or a GPU.
 _TERMS_PER_CHECK = 3
@@ -25,6 +25,8 @@ def direct_solve_cost(transitions: Transitions) -> Int[Array, ""]:
     Measured: 100, 85, 110 and 180 at 32, 64, 128 and 2,000 states on a CPU; 22, 35 and 350 at 32,
     128 and 8,000 states on an H100, or 9 and 15 at the first two in its registers.
     """
+    if matrix_free(transitions):
+        return jnp.int32(_MATRIX_FREE_COST)
     if isinstance(transitions, Listed):
         return jnp.int32(min(transitions.tables.probability.shape[1], _MATRIX_FREE_COST))
     if isinstance(transitions, OnChip):

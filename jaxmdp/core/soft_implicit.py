@@ -5,6 +5,7 @@ soft policy's linear system. The gain has a tangent of its own, so that the tang
 and log probabilities are never small differences of large values.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -82,7 +83,7 @@ def _attach_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[An
 _attach.defjvp(_attach_jvp, symbolic_zeros=True)
 
 
-@scheduled
+@functools.partial(scheduled, by_state=True)
 def _long_run_shares(
     transitions: Transitions, policy: Array, discounting: Discounting, *, num_lanes: int
 ) -> Float[Array, "S L"]:

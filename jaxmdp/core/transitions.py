@@ -1,7 +1,7 @@
 """Everything that reads transition probabilities. No solver knows how they are stored.
 
-Kernels get one of the classes or `Listed`, chosen by `batching`. Code for a single model, which JAX
-differentiates and maps as usual, calls the functions at the end.
+Kernels get one of the classes, `Listed` or `Split`, chosen by `batching`. Code for a single model,
+which JAX differentiates and maps as usual, calls the functions at the end.
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ from jaxmdp.core import factors, flows, lanes, successors
 from jaxmdp.core.listed import Listed
 from jaxmdp.core.process import Discounting
 from jaxmdp.core.products import dot
+from jaxmdp.core.split import Split
 from jaxmdp.core.successors import Successors, Transition
 
 
@@ -205,12 +206,14 @@ class Interleaved:
         return type(self)(lanes.take(self.tables, chosen))
 
 
-Transitions = Stacked | Interleaved | Listed
+Transitions = Stacked | Interleaved | Listed | Split
 
 
 def matrix_free(transitions: Transitions) -> bool:
     """Whether chains are too large for a matrix, so that each use of their factors iterates."""
-    return isinstance(transitions, Listed) and transitions.matrix_free
+    if isinstance(transitions, Listed):
+        return transitions.matrix_free
+    return isinstance(transitions, Split)
 
 
 def as_rows(transition: Float[Array, "*batch S A S"]) -> Float[Array, "*batch S*A S"]:

@@ -175,6 +175,6 @@ def _solve_lanes(
 
 
 _KERNELS = {
-    method: scheduled(functools.partial(_solve_lanes, method=method), sweeps=True)
+    method: scheduled(functools.partial(_solve_lanes, method=method), sweeps=True, by_state=True)
     for method in typing.get_args(Method)
 }

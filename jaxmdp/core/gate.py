@@ -9,6 +9,8 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool
 
+from jaxmdp.core.sharding import varying_like
+
 T = TypeVar("T")
 
 # Gathered members run in at most this many rounds, of at least this many members.
@@ -31,6 +33,7 @@ def if_needed(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -
 
     Never differentiate this: the branch not taken would fill a copy of the other's inputs.
     """
+    otherwise = varying_like(otherwise, needed)
 
     def choose() -> T:
         return jax.tree.map(lambda new, old: jnp.where(needed, new, old), compute(), otherwise)

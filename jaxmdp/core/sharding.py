@@ -116,14 +116,15 @@ def per_device(function: Callable[..., T], args: Any, rank: int, by_state: bool)
     division = _Division.of(mesh, args, _in_types(jax.tree.leaves(args)), rank, by_state)
     if mesh.auto_axes:
         return _automatic(partitioned, division.output)(*args)
-    shardings = division.inputs(args)
+    run = functools.partial(division.run, function)
+    return _by_shards(run, args, division.inputs(args), division.output)
+
+
+def _by_shards(function: Callable[..., T], args: Any, inputs: Any, output: NamedSharding) -> T:
+    specs = jax.tree.map(lambda sharding: sharding.spec, inputs)
     return jax.shard_map(
-        functools.partial(division.run, function),
-        mesh=mesh,
-        in_specs=jax.tree.map(lambda sharding: sharding.spec, shardings),
-        out_specs=division.output.spec,
-        check_vma=False,
-    )(*jax.sharding.reshard(args, shardings))
+        function, mesh=output.mesh, in_specs=specs, out_specs=output.spec, check_vma=False
+    )(*jax.sharding.reshard(args, inputs))
 
 
 def _when_compiled(function: Callable[..., T], rank: int, by_state: bool, *args: Any) -> T:
@@ -164,18 +165,21 @@ def _automatic(function: Callable[..., T], output: NamedSharding) -> Callable[..
 
 
 def mapped(function: Callable[..., T], rank: int, *args: Any) -> T:
-    """Calls a function that is mapped over `rank` leading axes, with shardings that it can take.
+    """Calls a function that is mapped over `rank` leading axes, and hides explicit axes from it.
 
-    `vmap` wants explicit axes alike in every argument, and code for one model wants none.
+    Code for one model would have to name the sharding of every gather and product, and `vmap`
+    loses explicit axes in loops and branches.
     """
-    if not _is_explicit(args):
-        return function(*args)
     leaves, mesh = jax.tree.leaves(args), _mesh_of(args)
+    if not mesh.explicit_axes:
+        return function(*args)
     shardings = _in_types(leaves)
-    batch = _on(mesh, _batch_axes(leaves, shardings, rank))
-    if any(any(tuple(sharding.spec)[rank:]) for sharding in shardings):
+    axes = _batch_axes(leaves, shardings, rank)
+    batch = _on(mesh, axes)
+    within_members = any(any(tuple(sharding.spec)[rank:]) for sharding in shardings)
+    if within_members or not any(axes) or not mesh.are_all_axes_explicit:
         return _automatic(function, batch)(*args)
-    return function(*jax.sharding.reshard(args, batch))
+    return _by_shards(function, args, jax.tree.map(lambda _: batch, args), batch)
 
 
 def alike(tree: T, rank: int) -> T:

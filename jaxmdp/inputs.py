@@ -1,21 +1,42 @@
 """Turning what users pass into arrays of the right type and shape."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
 from jaxmdp.core.memory import require_room
 
+T = TypeVar("T")
 Shape = tuple[int, ...]
 
 
 def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def eagerly(function: Callable[..., T], *args: Any) -> T:
+    """Gives a concrete result for concrete arguments, even under `jit`.
+
+    Traced ones are left alone, or the zeros in their derivatives would become constants.
+    """
+    if is_traced(args):
+        return function(*args)
+    with jax.ensure_compile_time_eval():
+        return function(*args)
+
+
+def on_host(array: Any) -> np.ndarray:
+    """A concrete array in NumPy. If other processes hold some of it, they must ask for it too."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        with jax.ensure_compile_time_eval():
+            return multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
 
 
 def numbers(name: str, value: Any) -> Any:
@@ -75,7 +96,7 @@ def with_batch(name: str, array: Any, batch: Shape, shape: Shape, hint: str = ""
 
 def first(faults: Any) -> Shape | None:
     """The index of the first true entry."""
-    faults = np.asarray(faults)
+    faults = on_host(faults)
     if not faults.any():
         return None
     return tuple(map(int, np.unravel_index(faults.argmax(), faults.shape)))
@@ -86,9 +107,8 @@ def flags(name: str, value: Any, default: bool, batch: Shape, shape: Shape) -> A
     array = np.full(shape, default) if value is None else numbers(name, value)
     hint = "It is a mask of booleans, not a list of indices."
     if array.dtype != bool:
-        if not is_traced(array) and not np.isin(array, (0, 1)).all():
-            bad = np.asarray(array)[~np.isin(array, (0, 1))].flat[0]
-            raise ValueError(f"{name} holds {bad}, which is neither true nor false. {hint}")
+        if not is_traced(array) and len(bad := np.setdiff1d(on_host(array), (0, 1))):
+            raise ValueError(f"{name} holds {bad[0]}, which is neither true nor false. {hint}")
         array = array != 0
     return on_device(name, with_batch(name, array, batch, shape, hint), bool)
 
@@ -122,7 +142,7 @@ def bounded(
     if shapes:
         require_shape(name, value, *shapes)
     if not is_traced(value):
-        array = np.asarray(value)
+        array = on_host(value)
         index = first(~(np.isfinite(array) & (array >= low) & (array <= high)))
         if index is not None:
             limits = "finite" if low == -np.inf else f"finite and at least {low:g}"

@@ -16,6 +16,7 @@ from jaxmdp.core import lanes, sharding
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.process import Discounting, Process, Rewards
 from jaxmdp.core.successors import Successors, Transition, probabilities
+from jaxmdp.inputs import eagerly, on_host
 from jaxmdp.probabilities import blank, normalize
 
 _FIELDS = ("transition", "reward", "discount", "initial", "terminal", "action_mask")
@@ -88,10 +89,10 @@ class MDP:
 
     def _assign(self, given: dict[str, Any]) -> None:
         # Concrete fields stay concrete under `jit`, so that they can still be refused.
+        vars(self).update(_convert(vars(self), given))
         with jax.ensure_compile_time_eval():
-            vars(self).update(_convert(vars(self), given))
             vars(self).update(_valid=validation.valid_members(self, given))
-            vars(self).update(vars(sharding.alike(self, len(self.batch_shape))))
+        vars(self).update(vars(sharding.alike(self, len(self.batch_shape))))
 
     @property
     def num_states(self) -> int:
@@ -162,7 +163,8 @@ class MDP:
             parts.append(f"{self.transition.probability.shape[-1]} successors")
         if self.batch_shape:
             parts.insert(0, f"batch {self.batch_shape}")
-        if not inputs.is_traced(self.discount) and len(np.unique(self.discount)) == 1:
+        at_hand = not inputs.is_traced(self.discount) and self.discount.is_fully_addressable
+        if at_hand and len(np.unique(self.discount)) == 1:
             parts.append(f"discount {np.unique(self.discount)[0]:.7g}")
         return f"MDP({', '.join([*parts, *['costs'] * self.minimize, self.dtype.name])})"
 
@@ -199,23 +201,29 @@ def _convert(old: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 
     new["minimize"] = bool(new["minimize"])
     if "terminal" in given:
-        new["terminal"] = inputs.flags("terminal", given["terminal"], False, batch, table[:1])
-    if "action_mask" in given:
-        new["action_mask"] = inputs.flags("action_mask", given["action_mask"], True, batch, table)
-    if "discount" in given:
-        new["discount"], new["_discount_rounding"] = _split(given["discount"], batch, dtype)
-        new["_below_one"] = _mark(
-            _known_below_one(new["discount"], new["_discount_rounding"]), batch
+        new["terminal"] = eagerly(
+            inputs.flags, "terminal", new["terminal"], False, batch, table[:1]
         )
+    if "action_mask" in given:
+        new["action_mask"] = eagerly(
+            inputs.flags, "action_mask", new["action_mask"], True, batch, table
+        )
+    if "discount" in given:
+        new["discount"], new["_discount_rounding"] = eagerly(_split, new["discount"], batch, dtype)
+        known = _known_below_one(new["discount"], new["_discount_rounding"])
+        new["_below_one"] = eagerly(_mark, known, batch)
     if "initial" in given:
-        new["initial"] = _start_distribution(given["initial"], batch, table[0], dtype)
+        new["initial"] = eagerly(_start_distribution, new["initial"], batch, table[0], dtype)
     if "transition" in given:
         masks = new["action_mask"], new["terminal"]
-        new["transition"], new["_good_rows"] = _normalized(_on_device(transition, dtype), *masks)
+        transition = _on_device(transition, dtype)
+        new["transition"], new["_good_rows"] = eagerly(_normalized, transition, *masks)
     if given.keys() & {"transition", "reward"}:
         new["reward"] = reward = inputs.on_device("reward", reward, dtype)
         rows = probabilities(new["transition"])
-        new["_expected_reward"] = _expect(rows, reward) if reward.ndim == rows.ndim else None
+        new["_expected_reward"] = (
+            eagerly(_expect, rows, reward) if reward.ndim == rows.ndim else None
+        )
     return new
 
 
@@ -229,7 +237,8 @@ def _as_given(old: dict[str, Any], shape: inputs.Shape, given: dict[str, Any]) -
             f"transition has shape {probabilities(old['transition']).shape}. Build a new MDP."
         )
     if not inputs.is_traced(old["discount"]):
-        fields["discount"] = np.float64(old["discount"]) - np.float64(old["_discount_rounding"])
+        discount, rounding = on_host(old["discount"]), on_host(old["_discount_rounding"])
+        fields["discount"] = np.float64(discount) - np.float64(rounding)
     return fields
 
 
@@ -252,8 +261,11 @@ def _split(value: Any, batch: inputs.Shape, dtype: np.dtype) -> tuple[Array, Arr
 
 def _known_below_one(discount: Array, rounding: Array) -> bool:
     if inputs.is_traced(discount, rounding):
+        # Outside `jit`, a discount that is being differentiated still has a value.
+        discount, rounding = lax.stop_gradient((discount, rounding))
+    if inputs.is_traced(discount, rounding):
         return False
-    return not (np.asarray(discount) - 1 == np.asarray(rounding)).any()
+    return not (on_host(discount) - 1 == on_host(rounding)).any()
 
 
 def _mark(known: bool, batch: inputs.Shape) -> Array:
@@ -277,7 +289,7 @@ def _start_distribution(value: Any, batch: inputs.Shape, size: int, dtype: np.dt
 def _on_device(transition: Transition, dtype: np.dtype) -> Transition:
     rows = inputs.on_device("transition", probabilities(transition), dtype)
     if isinstance(transition, Successors):
-        return Successors(inputs.int32("next_state", transition.next_state), rows)
+        return Successors(eagerly(inputs.int32, "next_state", transition.next_state), rows)
     return rows
 
 
@@ -286,7 +298,7 @@ def _normalized(transition: Transition, mask: Array, terminal: Array) -> tuple[T
     rows, good = _normalize_rows(probabilities(transition), mask, terminal)
     if not isinstance(transition, Successors):
         return rows, good
-    next_state, in_range = _safe_states(transition.next_state)
+    next_state, in_range = eagerly(_safe_states, transition.next_state)
     return Successors(next_state, rows), good & in_range
 
 

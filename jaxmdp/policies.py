@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmdp import inputs
 from jaxmdp.core import lanes
-from jaxmdp.inputs import nan_unless, subscript
+from jaxmdp.inputs import nan_unless, on_host, subscript
 from jaxmdp.model import MDP, signed
 from jaxmdp.probabilities import explain_row, normalize, softmax
 
@@ -58,7 +58,7 @@ def _epsilon_greedy(mdp: MDP, q_values: Array, epsilon: Array) -> Array:
     is_best = q_values == q_values.max(-1, keepdims=True)
     greedy = _softmax(mdp, jnp.where(is_best, 0, -jnp.inf).astype(mdp.dtype))
     uniform = _softmax(mdp, jnp.zeros_like(q_values))
-    epsilon = epsilon.astype(mdp.dtype)[..., None, None]
+    epsilon = jnp.broadcast_to(epsilon.astype(mdp.dtype), mdp.batch_shape)[..., None, None]
     return ((1 - epsilon) * greedy + epsilon * uniform) * nan_unless(
         (epsilon >= 0) & (epsilon <= 1)
     )
@@ -114,11 +114,11 @@ def require_valid(mdp: MDP, policy: Array) -> None:
             mdp.action_mask | mdp.terminal[..., None],
             np.ones(mdp.action_mask.shape, bool),
         )
-        available = np.asarray(next(mask for mask in masks if not inputs.is_traced(mask)))
+        available = on_host(next(mask for mask in masks if not inputs.is_traced(mask)))
         _, good = clean(policy, mdp.terminal, available)
-        if inputs.is_traced(good) or (state := inputs.first(~np.asarray(good))) is None:
+        if inputs.is_traced(good) or (state := inputs.first(~on_host(good))) is None:
             return
-        given = np.asarray(policy)
+        given = on_host(policy)
         if given.ndim == good.ndim:
             problem = (
                 "not available there" if 0 <= given[state] < mdp.num_actions else "out of range"

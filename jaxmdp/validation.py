@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool
 
 from jaxmdp import inputs
 from jaxmdp.core.successors import Successors, probabilities
-from jaxmdp.inputs import Shape, first, subscript
+from jaxmdp.inputs import Shape, first, on_host, subscript
 from jaxmdp.probabilities import explain_row, sum_tolerance
 
 _EMPTY_ROW_HINT = (
@@ -71,7 +71,7 @@ def _explain_transition(given: Any, index: Shape) -> str:
         )
     if isinstance(given, Successors):
         return _explain_successors(given, index)
-    transition = np.asarray(given)
+    transition = on_host(given)
     member, hint = transition[index[:-2]].astype(np.float64), None
     if (np.abs(member.sum(0) - 1) <= sum_tolerance(len(member))).all():
         hint = "The columns do, so it looks transposed: the next state belongs on the last axis."
@@ -81,7 +81,7 @@ def _explain_transition(given: Any, index: Shape) -> str:
 
 
 def _explain_successors(given: Successors, index: Shape) -> str:
-    next_state, probability = np.asarray(given.next_state), np.asarray(given.probability)
+    next_state, probability = on_host(given.next_state), on_host(given.probability)
     size, row = next_state.shape[-3], next_state[index]
     if (place := first((row < 0) | (row >= size))) is not None:
         return (
@@ -95,7 +95,7 @@ def _explain_successors(given: Successors, index: Shape) -> str:
 def _explain_reward(reward: np.ndarray, transition: Any, index: Shape) -> str:
     index = index[: reward.ndim]
     if reward.ndim > len(index):
-        row = np.where(np.asarray(transition[index]) > 0, reward[index], 0)
+        row = np.where(on_host(transition)[index] > 0, reward[index], 0)
         index = (*index, int(np.nan_to_num(np.abs(row), nan=np.inf).argmax()))
     return (
         f"{subscript('reward', index)} is {reward[index]:g}, but must be finite in "
@@ -113,10 +113,10 @@ class _Check(NamedTuple):
 def _checks(model: Any, given: Mapping[str, Any]) -> Iterator[_Check]:
     # Concrete fields are checked in NumPy, which needs no compiling.
     def host(array: Array) -> Any:
-        return array if inputs.is_traced(array) else np.asarray(array)
+        return array if inputs.is_traced(array) else on_host(array)
 
     def field(name: str) -> np.ndarray:
-        return np.asarray(given.get(name, getattr(model, name)))
+        return on_host(given.get(name, getattr(model, name)))
 
     terminal, mask, discount = host(model.terminal), host(model.action_mask), host(model.discount)
     reward = host(model._action_reward) * (-1 if model.minimize else 1)

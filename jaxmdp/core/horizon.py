@@ -19,6 +19,7 @@ from jaxmdp.core.greedy import Maximum, Softmax
 from jaxmdp.core.induction import Follow, Induction, Plan, Rule, Schedule, Sum, Values
 from jaxmdp.core.process import Discounting, Process, Rewards
 from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
+from jaxmdp.core.sharding import varying_like
 from jaxmdp.core.transitions import Transitions, arrivals, expectation
 
 
@@ -79,7 +80,7 @@ def _plan(horizon: int, problem: Problem) -> Plan:
         one_step, now = _kernel(1)(*stage[0], stage[1], problem.floating, valid, later)
         return now, one_step
 
-    _, steps = lax.scan(step, last, (process, rule), reverse=True)
+    _, steps = lax.scan(step, varying_like(last, problem), (process, rule), reverse=True)
     values = (jnp.concatenate([part[:, 0], part[-1, 1:]]) for part in steps[:3])
     decisions = jax.tree.map(lambda part: part[:, 0], steps[3:5])
     return Plan._make((*values, *decisions, steps.error_bound.sum()))
@@ -167,7 +168,7 @@ def _plan_jvp(horizon: int, primals: tuple[Problem], tangents: tuple[Any]) -> tu
         return now, (now, log_policy)
 
     direct, final = jvp_of_perturbed(right_sides, primals, tangents)
-    last = jnp.zeros((), final.dtype), final
+    last = varying_like((jnp.zeros((), final.dtype), final), problem)
     _, (parts, log_policy) = lax.scan(step, last, (own, decisions, direct), reverse=True)
     levels, deviations = (jnp.concatenate([x, y[None]]) for x, y in zip(parts, last, strict=True))
     spoiled = jnp.where(problem.valid, 1.0, jnp.nan)
@@ -196,7 +197,8 @@ def occupancy(problem: Problem, initial: Float[Array, "S"], horizon: int) -> Flo
         mass = jnp.where(terminal, 0, states / total)[:, None] * _policy(process, rule, None)
         return (arrivals(process.transition, mass), ended), mass
 
-    _, masses = lax.scan(step, (initial, jnp.zeros_like(initial[0])), own, length=horizon)
+    start = varying_like((initial, jnp.zeros_like(initial[0])), problem)
+    _, masses = lax.scan(step, start, own, length=horizon)
     return masses * _powers(problem.process.discounting, horizon)[:, None, None]
 
 

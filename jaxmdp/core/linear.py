@@ -14,6 +14,7 @@ from jaxmdp.core.chain_solver import solve_chain
 from jaxmdp.core.process import Discounting
 from jaxmdp.core.products import matmul
 from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
+from jaxmdp.core.sharding import varying_like
 from jaxmdp.core.successors import Transition, probabilities
 from jaxmdp.core.transitions import Transitions, arrivals, expectation, mixture
 
@@ -57,7 +58,8 @@ class System(NamedTuple):
             return held.live(_solve(*held, None, b))
 
         solvers = (backward, forward) if transpose else (forward, backward)
-        return self.live(lax.custom_linear_solve(multiply, self.live(vector), *solvers))
+        vector = varying_like(self.live(vector), self)
+        return self.live(lax.custom_linear_solve(multiply, vector, *solvers))
 
     def known_visits(self, source: Float[Array, "S"], visits: Float[Array, "S"]) -> Array:
         """`solve(source, transpose=True)`, derivatives included, when its value is at hand."""

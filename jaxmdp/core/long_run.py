@@ -14,6 +14,7 @@ from jaxmdp.core.implicit import Equation
 from jaxmdp.core.linear import System
 from jaxmdp.core.process import Discounting
 from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
+from jaxmdp.core.sharding import varying_like
 from jaxmdp.core.structure import analyse, dense
 from jaxmdp.core.successors import Transition
 from jaxmdp.core.transitions import Stacked, Transitions
@@ -66,7 +67,7 @@ class Chain(NamedTuple):
 
         return lax.custom_linear_solve(
             multiply,
-            sources,
+            varying_like(sources, self),
             lambda _, b: EXPANSIONS[transpose](*held, b),
             lambda _, b: EXPANSIONS[not transpose](*held, b[::-1])[::-1],
         )

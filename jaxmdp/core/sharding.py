@@ -19,7 +19,7 @@ from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from jaxmdp.core.split import Part
@@ -192,17 +192,19 @@ def alike(tree: T, rank: int) -> T:
     batch = _batch_axes(leaves, shardings, rank)
     if not any(batch):
         return tree
-    mesh = next(x.mesh for x in shardings if any(getattr(x, "spec", ())))
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+    meshes = [x.mesh for x in shardings if any(getattr(x, "spec", ()))]
+    mesh = max(meshes, key=lambda mesh: isinstance(mesh, Mesh))
 
     def move(leaf: Array, sharding: Any) -> Array:
         now = tuple(_axes(leaf, sharding, axis) for axis in range(leaf.ndim))
         if now[:rank] == batch:
             return leaf
         rest = (x if set(x).isdisjoint(itertools.chain(*batch)) else () for x in now[rank:])
-        if not traced or isinstance(mesh, jax.sharding.Mesh):
-            return jax.device_put(leaf, _on(mesh, [*batch, *rest]))
-        return jax.sharding.reshard(leaf, _on(mesh, [*batch, *rest]))
+        wanted = _on(mesh, [*batch, *rest])
+        if isinstance(mesh, Mesh) and not isinstance(leaf, jax.core.Tracer):
+            with jax.ensure_compile_time_eval():
+                return jax.device_put(leaf, wanted)
+        return jax.sharding.reshard(leaf, wanted) if mesh.are_all_axes_explicit else leaf
 
     return jax.tree.unflatten(structure, map(move, leaves, shardings))
 

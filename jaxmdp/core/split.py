@@ -66,7 +66,9 @@ class Part:
         if isinstance(self.table, Successors):
             return Part(successors.induced(self.table, policy), self.axes)
         if policy.ndim == 1:
-            return self.with_rows(jnp.take_along_axis(self.table, policy[:, None, None], 1, mode="clip"))
+            return self.with_rows(
+                jnp.take_along_axis(self.table, policy[:, None, None], 1, mode="clip")
+            )
         return self.with_rows(lanes.weighted_total(self.table, policy[..., None], 1)[:, None])
 
     def flows(self, mass: Float[Array, "S"]) -> Float[Array, "R 1 N"]:
@@ -137,7 +139,9 @@ class Split:
         return lanes.each(Part.expect, self.parts, values)
 
     def drift(self, values: Float[Array, "S L"]) -> tuple[Array, Array]:
-        return lanes.each(lambda part, x: (part.change(x), part.change(x, True)), self.parts, values)
+        return lanes.each(
+            lambda part, x: (part.change(x), part.change(x, True)), self.parts, values
+        )
 
     def under(self, policy: Array) -> Self:
         if self.parts.rows.shape[2] == 1:

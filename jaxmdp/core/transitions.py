@@ -254,7 +254,7 @@ def extended_expectation(transition: Transition, values: Float[Array, "S"]) -> A
     mean = expectation(transition, jnp.where(finite, values, 0))
     # Unlike a branch, a loop of no steps costs nothing under `vmap` too.
     needed = (~finite).any().astype(jnp.int32)
-    return mean + lax.fori_loop(0, needed, infinite_part, jnp.zeros(mean.shape, mean.dtype))
+    return mean + lax.fori_loop(0, needed, infinite_part, jnp.zeros_like(mean))
 
 
 def arrivals(transition: Transition, mass: Float[Array, "S A"]) -> Float[Array, "S"]:

@@ -200,9 +200,9 @@ def as_prior(mdp: MDP, prior: Any) -> Float[Array, "*batch S A"] | None:
     if not inputs.is_traced(prior):
         with jax.ensure_compile_time_eval():
             masks = mdp._used, mdp.action_mask & ~mdp.terminal[..., None]
-        used = next((np.asarray(mask) for mask in masks if not inputs.is_traced(mask)), None)
+        used = next((inputs.on_host(mask) for mask in masks if not inputs.is_traced(mask)), None)
         if used is not None:
-            _require_weights(np.asarray(prior), used)
+            _require_weights(inputs.on_host(prior), used)
     return inputs.on_device("prior", prior, mdp.dtype)
 
 

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxmdp import inputs, policies
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.sampling import Behaviour, Dynamics, Lottery, Move, entry, one_move, paid, tickets
+from jaxmdp.core.sharding import varying_like
 from jaxmdp.inputs import nan_unless
 from jaxmdp.keys import as_keys, in_range, indices, over_keys
 from jaxmdp.model import MDP, require_model
@@ -157,7 +158,7 @@ def _simulate(
         start = Lottery.of(mdp.initial).draw(tickets(start_key)) if state is None else state
         start, known = in_range(start, mdp.num_states)
         given = tickets(action_key, steps), tickets(move_key, steps), behaviour if varying else None
-        _, (actions, moves) = lax.scan(move, start, given)
+        _, (actions, moves) = lax.scan(move, varying_like(start, mdp, policy, key), given)
         states, valid = jnp.concatenate([start[None], moves.state]), valid & known
         result = outcome(mdp, states[:-1], actions, moves, valid)
         active = valid & ~entry(mdp.terminal, states[:-1])

@@ -84,11 +84,11 @@ def _plans(size: int, rows: Transition | Part, sweeps: bool) -> tuple[Plan, Plan
         return plan, plan
     if isinstance(rows, Successors):
         if rows.probability.shape[1] > _MAX_DENSIFIED_STATES:
-            room = _CPU_SHARED_GROUP_BYTES if _batch_size(rows) == 1 else _CPU_GROUP_BYTES
+            room = _CPU_SHARED_GROUP_BYTES if batch_size(rows) == 1 else _CPU_GROUP_BYTES
             cpu = _listed_plan(min(size, _CPU_SHARED_GROUP), rows, room)
             return cpu, _listed_plan(size, rows, _ACCELERATOR_GROUP_BYTES)
         _, num_states, num_actions, _ = rows.probability.shape
-        shape = (_batch_size(rows), num_states * num_actions, num_states)
+        shape = (batch_size(rows), num_states * num_actions, num_states)
         rows = jax.ShapeDtypeStruct(shape, rows.dtype)  # type: ignore[assignment]
     assert not isinstance(rows, Successors)
     return cpu_plan(size, rows), accelerator_plan(size, rows, sweeps)
@@ -103,13 +103,13 @@ def _runs_on_chip() -> bool:
     return is_hopper and jax.__version_info__ < (0, 13)
 
 
-def _batch_size(args: Any) -> int:
+def batch_size(args: Any) -> int:
     """The length of the leading axis, which is 1 on leaves that the members share."""
     return next((len(leaf) for leaf in jax.tree.leaves(args) if len(leaf) != 1), 1)
 
 
 def _run_group(kernel: Callable[..., Any], layout: type[Transitions], rows: Any, *args: Any) -> Any:
-    size = _batch_size((rows, args))
+    size = batch_size((rows, args))
     if isinstance(rows, Successors) and layout is not Listed:
         rows = as_rows(densified(rows))
     args = lanes.stored(jax.tree.map(layout.into_lanes, args))
@@ -119,7 +119,7 @@ def _run_group(kernel: Callable[..., Any], layout: type[Transitions], rows: Any,
 
 
 def _run_plan(run_group: Callable[..., Any], plan: Plan, *args: Any) -> Any:
-    size = _batch_size(args)
+    size = batch_size(args)
     if plan.group == size:
         return run_group(plan.layout, *args)
 
@@ -188,7 +188,7 @@ def scheduled(
     run_group = jax.jit(functools.partial(_run_group, kernel), static_argnums=0, inline=True)
 
     def run_flat(*args: Any) -> Any:
-        cpu, accelerator = _plans(_batch_size(args), args[0], sweeps)
+        cpu, accelerator = _plans(batch_size(args), args[0], sweeps)
         if cpu == accelerator:
             return _run_plan(run_group, cpu, *args)
         return lax.platform_dependent(
@@ -197,14 +197,21 @@ def scheduled(
             default=functools.partial(_run_plan, run_group, accelerator),
         )
 
+    run_one = collected(functools.partial(_run_all, run_flat), by_state)
+    return functools.wraps(kernel)(run_one)
+
+
+def collected(run_all: Callable[..., Any], by_state: bool = False) -> Callable[..., Any]:
+    """A function of one member which, however it is mapped, runs as `run_all(rank, *args)`.
+
+    That gets one device's members on `rank` leading axes, each of full length or 1.
+    """
+
     @functools.cache
     def with_axes(rank: int) -> Callable[..., Any]:
-        """The kernel for `rank` batch axes. They stay apart until each device has its shards."""
-        run_all = functools.partial(_run_all, run_flat, rank)
-
         @custom_vmap
         def run(*args: Any) -> Any:
-            return sharding.per_device(run_all, args, rank, by_state)
+            return sharding.per_device(functools.partial(run_all, rank), args, rank, by_state)
 
         @run.def_vmap
         def run_mapped(size: int, mapped: Any, *args: Any) -> tuple[Any, Any]:
@@ -219,11 +226,7 @@ def scheduled(
 
         return run
 
-    @functools.wraps(kernel)
-    def run_one(transition: Transition, *args: Any) -> Any:
-        return with_axes(0)(transition, *args)
-
-    return run_one
+    return lambda *args: with_axes(0)(*args)
 
 
 def over_batch(function: Callable[..., Any], batch_rank: int) -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """Work that few batches need, skipped for the rest even under `vmap`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool
 
+from jaxmdp.core.batching import batch_size, collected
 from jaxmdp.core.sharding import varying_like
 
 T = TypeVar("T")
@@ -18,14 +20,19 @@ _ROUNDS, _MIN_WIDTH = 16, 32
 
 
 @custom_vmap
+def largest_of_members(amount: Array) -> Array:
+    """The largest of a flag or a size over all mapped axes, the same for every member."""
+    return amount
+
+
+@largest_of_members.def_vmap
+def _largest_mapped(size: int, mapped: Any, amounts: Array) -> tuple[Array, bool]:
+    return largest_of_members(amounts.max(0, initial=amounts.dtype.type(0))), False
+
+
 def for_any_member(flag: Array) -> Array:
     """One flag for a whole batch, on which `lax.cond` can still skip a branch."""
-    return flag
-
-
-@for_any_member.def_vmap
-def _for_any_member_mapped(size: int, mapped: Any, flags: Array) -> tuple[Array, bool]:
-    return for_any_member(flags.any(0)), False
+    return largest_of_members(flag)
 
 
 def if_needed(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
@@ -33,7 +40,8 @@ def if_needed(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -
 
     Never differentiate this: the branch not taken would fill a copy of the other's inputs.
     """
-    otherwise = varying_like(otherwise, needed)
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        otherwise = varying_like(otherwise, needed, jax.eval_shape(compute))
 
     def choose() -> T:
         return jax.tree.map(lambda new, old: jnp.where(needed, new, old), compute(), otherwise)
@@ -84,4 +92,12 @@ def only_if_needed(function: Callable[..., T]) -> Callable[[Array, Any, T], T]:
 
         return lax.fori_loop(0, -(-wanted.sum() // width), gathered, results), all_mapped
 
-    return run
+    def run_all(rank: int, *args: Any) -> T:
+        if rank == 0:
+            return run(*args)
+        axes = jax.tree.map(lambda x: 0 if len(x) == batch_size(args) else None, args)
+        args = jax.tree.map(lambda x: x if len(x) == batch_size(args) else x[0], args)
+        return jax.vmap(functools.partial(run_all, rank - 1), axes)(*args)
+
+    # Members are gathered within each device, and never between them.
+    return collected(run_all)

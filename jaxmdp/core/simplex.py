@@ -16,6 +16,7 @@ from jax.scipy.linalg import lu_factor, lu_solve
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
+from jaxmdp.core.sharding import varying_like
 
 # A step may take a variable this many roundings below 0, if that allows a larger pivot.
 _OVERSHOOT = 2
@@ -89,7 +90,9 @@ class Programme(NamedTuple):
             return lanes.select(going, pivoted, vertex), duals, going, count + 1
 
         start = start._replace(values=start.values * units[start.basis])
-        carry = start, jnp.zeros_like(self.scale), jnp.bool_(True), jnp.int32(0)
+        carry = varying_like(
+            (start, jnp.zeros_like(self.scale), jnp.bool_(True), jnp.int32(0)), self
+        )
         (basis, values), duals, *_ = lax.while_loop(lambda carry: carry[2], step, carry)
         return Vertex(basis, values / units[basis]), self._prices(duals)
 

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from jaxmdp import inputs
 from jaxmdp.core.batching import over_batch
 from jaxmdp.core.memory import require_room
+from jaxmdp.core.sharding import varying_like
 from jaxmdp.core.successors import probabilities
 from jaxmdp.evaluation import as_temperature
 from jaxmdp.model import MDP, require_model
@@ -182,7 +183,7 @@ def _search(
         return (params, optimizer_state), value
 
     start = _start(method, optimizer, mdp, params)
-    carry = start.params, start.optimizer_state
+    carry = varying_like((start.params, start.optimizer_state), mdp, temperature)
     if progress and steps:
         work = probabilities(mdp.transition).size
         (params, _), history = scan_with_bar(step, carry, steps, work)

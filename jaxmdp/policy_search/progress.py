@@ -11,6 +11,8 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float
 
+from jaxmdp.core.bars import bar_class
+
 T = TypeVar("T")
 
 _MAX_REPORTS = 100
@@ -50,10 +52,7 @@ def scan_with_bar(
 
 
 def _bar(steps: int) -> Callable[[Array, Array], None]:
-    try:
-        from tqdm.auto import tqdm
-    except ImportError:
-        raise ImportError("progress=True needs tqdm: pip install 'jaxmdp[progress]'.") from None
+    tqdm = bar_class()
     bar: Any = None
 
     def show(done: Array, objective: Array) -> None:

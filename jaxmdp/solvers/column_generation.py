@@ -21,6 +21,7 @@ from jaxmdp.core.greedy import Maximum
 from jaxmdp.core.linear import System
 from jaxmdp.core.process import Rewards, default_rtol
 from jaxmdp.core.products import dot
+from jaxmdp.core.sharding import varying_like
 from jaxmdp.model import MDP, as_process
 from jaxmdp.solvers import newton
 from jaxmdp.solvers.solution import Status
@@ -145,7 +146,9 @@ def _reachable(system: System, start: Bool[Array, "S"]) -> Bool[Array, "S"]:
         more = reached | (system.step(reached.astype(dtype), transpose=True) > 0)
         return more, (more != reached).any() & ~more.all()
 
-    return lax.while_loop(lambda carry: carry[1], grow, (start, ~start.all()))[0]
+    return lax.while_loop(
+        lambda carry: carry[1], grow, varying_like((start, ~start.all()), system)
+    )[0]
 
 
 class Master(NamedTuple):
@@ -308,7 +311,7 @@ def run(problem: Problem, valid: Bool[Array, ""], limit: Float[Array, ""]) -> Se
     reply = Reply(zeros, values.astype(jnp.int32), values, zeros[0], nothing)
     status = jnp.int32(Status.MAX_ITERATIONS)
     start = Search(Master.begin(problem, nothing), reply, zeros[0], jnp.int32(0), status)
-    return lax.while_loop(unfinished, step, start)
+    return lax.while_loop(unfinished, step, varying_like(start, problem))
 
 
 def differentiable(problem: Problem, search: Search) -> tuple[Array, Float[Array, "K"]]:

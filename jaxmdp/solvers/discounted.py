@@ -25,6 +25,7 @@ def solve(
     rtol: Any = None,
     max_iterations: Any = None,
     warm_start: Any = None,
+    progress: bool = False,
 ) -> Solution:
     """Finds optimal values and actions: `v[s] = max_a reward[s, a] + discount * P[s, a] . v`.
 
@@ -39,6 +40,7 @@ def solve(
             the largest absolute value. By default 1e-5 in float32 and 1e-10 in float64.
         max_iterations: A limit on `Solution.iterations`. By default there is none.
         warm_start: `[S]` values to start from, or the `Solution` of a similar model.
+        progress: Shows a progress bar, which needs tqdm.
 
     >>> import jaxmdp
     >>> solution = solve(jaxmdp.problems.forest(discount=0.9))
@@ -49,7 +51,7 @@ def solve(
     up_to_one = may_be_undiscounted(mdp)
     if up_to_one and isinstance(warm_start, Solution):
         warm_start = jnp.where(jnp.isinf(warm_start.values), 0, warm_start.values)
-    limits, warm_start = newton.options(mdp, method, rtol, max_iterations, warm_start)
+    limits, warm_start = newton.options(mdp, method, rtol, max_iterations, warm_start, progress)
     return _solve_batch(mdp, up_to_one, method, limits, warm_start)
 
 

@@ -11,10 +11,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp import inputs
-from jaxmdp.core import iteration, lanes, ties
+from jaxmdp.core import iteration, lanes, rounds, ties
 from jaxmdp.core.batching import scheduled
 from jaxmdp.core.greedy import Greedy, Softmax
-from jaxmdp.core.iteration import NO_LIMIT, Method
+from jaxmdp.core.iteration import NO_LIMIT, Method, Progress
 from jaxmdp.core.process import Discounting, Process, Rewards, default_rtol
 from jaxmdp.core.transitions import Transitions
 from jaxmdp.inputs import nan_unless
@@ -27,6 +27,7 @@ class Limits(NamedTuple):
 
     rtol: Float[Array, ""]
     iterations: Float[Array, ""]
+    bar: tuple[()] | None = None  # present if progress is shown, so that `jit` can tell
 
 
 class Optimum(NamedTuple):
@@ -64,7 +65,12 @@ def require_discounting(mdp: MDP, function: str) -> None:
 
 
 def options(
-    mdp: MDP, method: Method, rtol: Any, max_iterations: Any, warm_start: Any
+    mdp: MDP,
+    method: Method,
+    rtol: Any,
+    max_iterations: Any,
+    warm_start: Any,
+    progress: bool = False,
 ) -> tuple[Limits, Float[Array, "*batch S"] | None]:
     """Checks a solver's options, and gives its limits and starting values."""
     if method not in typing.get_args(Method):
@@ -79,7 +85,8 @@ def options(
         values = inputs.with_batch("warm_start", values, mdp.batch_shape, (mdp.num_states,))
         warm_start = inputs.on_device("warm_start", values, mdp.dtype)
     rtol, limit = (x if hasattr(x, "astype") else np.asarray(x) for x in (rtol, limit))
-    return Limits(rtol.astype(mdp.dtype), limit.astype(np.float32)), warm_start
+    bar = () if progress else None
+    return Limits(rtol.astype(mdp.dtype), limit.astype(np.float32), bar), warm_start
 
 
 def settle(
@@ -96,8 +103,13 @@ def settle(
         valid &= jnp.isfinite(warm_start).all()
     limit = jnp.minimum(limits.iterations, NO_LIMIT).astype(jnp.int32)
     # A NaN tolerance stops a lane at once.
-    arguments = (*process, greedy, limits.rtol * nan_unless(valid), limit, warm_start)
-    optimum = _KERNELS[method](*lax.stop_gradient(arguments))
+    process, greedy, rtol, start = lax.stop_gradient(
+        (process, greedy, limits.rtol * nan_unless(valid), warm_start)
+    )
+    finished = (
+        None if limits.bar is None else rounds.run(process, greedy, rtol, limit, start, method)
+    )
+    optimum = _KERNELS[method](*process, greedy, rtol, limit, start, finished)
     return optimum._replace(status=jnp.where(valid, optimum.status, Status.INVALID.value))
 
 
@@ -109,6 +121,7 @@ def _solve_lanes(
     rtol: Array,
     limit: Array,
     warm_start: Array | None,
+    finished: Progress | None,
     *,
     num_lanes: int,
     method: Method,
@@ -116,7 +129,7 @@ def _solve_lanes(
     loop, start = iteration.begin(
         transitions, rewards, discounting, num_lanes, rtol, limit, warm_start, greedy
     )
-    progress = iteration.run(loop, start, method)
+    progress = iteration.run(loop, start, method) if finished is None else finished
     bellman, bank, estimate, leak = loop.bellman, progress.bank, progress.estimate, discounting.leak
     gain, deviation = bank.total(estimate)
     advantages = lanes.stored(greedy.advantages(estimate.q_values))
@@ -149,7 +162,7 @@ def _solve_lanes(
     noise = estimate.error + jnp.minimum(reach(bank.rounding), rtol * bellman.reward_scale)
     noise = jnp.where(estimate.accurate, noise + greedy_noise, 0)
     # Only a cold start shows how quickly a model mixes, and only exact steps leave a probe.
-    has_probe = warm_start is None and method in ("auto", "policy_iteration")
+    has_probe = warm_start is None and finished is None and method in ("auto", "policy_iteration")
     sure_gaps = gaps - bank.rounding - lanes.under(actions, bank.rounding)[:, None]
     optimal = ties.tied(bellman, estimate, sure_gaps, noise, progress.probe if has_probe else None)
 

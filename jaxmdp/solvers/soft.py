@@ -37,6 +37,7 @@ def solve_soft(
     rtol: Any = None,
     max_iterations: Any = None,
     warm_start: Any = None,
+    progress: bool = False,
 ) -> SoftSolution:
     """Finds the entropy-regularised optimum: `v[s] = temperature * logsumexp(q[s] / temperature)`.
 
@@ -52,6 +53,7 @@ def solve_soft(
         rtol: The largest error allowed, relative to the largest absolute value.
         max_iterations: A limit on `Solution.iterations`. By default there is none.
         warm_start: `[S]` values to start from, or the `Solution` of a similar model.
+        progress: Shows a progress bar, which needs tqdm.
 
     >>> import jaxmdp
     >>> solution = solve_soft(jaxmdp.problems.forest(discount=0.9), temperature=2.0)
@@ -62,10 +64,10 @@ def solve_soft(
     up_to_one = may_be_undiscounted(mdp)
     if up_to_one and isinstance(warm_start, Solution):
         warm_start = jnp.where(jnp.isinf(warm_start.values), 0, warm_start.values)
-    limits, warm_start = newton.options(mdp, method, rtol, max_iterations, warm_start)
+    limits, warm_start = newton.options(mdp, method, rtol, max_iterations, warm_start, progress)
     temperature = inputs.bounded("temperature", temperature, 0)
     may_be_cold = up_to_one and (
-        inputs.is_traced(temperature) or not np.all(np.asarray(temperature))
+        inputs.is_traced(temperature) or not np.all(inputs.on_host(temperature))
     )
     temperature = inputs.with_batch("temperature", temperature, mdp.batch_shape, ())
     temperature = inputs.on_device("temperature", temperature, mdp.dtype)

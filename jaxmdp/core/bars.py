@@ -1,0 +1,11 @@
+"""The optional dependency behind `progress=True`."""
+
+from typing import Any
+
+
+def bar_class() -> Any:
+    try:
+        from tqdm.auto import tqdm
+    except ImportError:
+        raise ImportError("progress=True needs tqdm: pip install 'jaxmdp[progress]'.") from None
+    return tqdm

@@ -11,6 +11,7 @@ from jaxmdp.core import lanes, series, stragglers
 from jaxmdp.core.iteration import Iteration, Progress, begin
 from jaxmdp.core.listed import Listed
 from jaxmdp.core.process import Discounting, Rewards, default_rtol
+from jaxmdp.core.split import Split
 from jaxmdp.core.transitions import Interleaved, OnChip, Stacked, Transitions
 from jaxmdp.core.visits import Transposed, Visits
 
@@ -71,7 +72,7 @@ def _by_elimination(
 
 
 class _Problem(NamedTuple):
-    chain: Stacked | Listed
+    chain: Stacked | Listed | Split
     discounting: Discounting
     forward: Iteration | None
     transposed: Transposed | None
@@ -87,7 +88,10 @@ class _State(NamedTuple):
 
 
 def _by_iteration(
-    chain: Stacked | Listed, discounting: Discounting, reward: Array | None, source: Array | None
+    chain: Stacked | Listed | Split,
+    discounting: Discounting,
+    reward: Array | None,
+    source: Array | None,
 ) -> tuple[Centred | None, Array | None]:
     """Sweeps while they are quick, and then factors."""
     num_lanes, leak = lanes.count(reward, source), discounting.leak

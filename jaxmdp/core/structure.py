@@ -15,6 +15,7 @@ from jaxmdp.core import graph, lanes
 from jaxmdp.core.factors import Inverse
 from jaxmdp.core.listed import Listed
 from jaxmdp.core.process import Discounting
+from jaxmdp.core.split import Split
 from jaxmdp.core.transitions import Interleaved, Stacked, Transitions
 
 # Rounding in `H` grows with the time between visits to an anchor. One that is this much rarer
@@ -28,6 +29,7 @@ Matrix = Inverse | Stacked
 
 def dense(chain: Transitions, terminal: Bool[Array, "S L"]) -> Float[Array, "S S L"]:
     """A chain's matrix."""
+    assert not isinstance(chain, Split)
     if isinstance(chain, Interleaved):
         entries = chain.tables[:, 0]
     else:

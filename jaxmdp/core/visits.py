@@ -12,6 +12,7 @@ from jaxmdp.core.estimate import rounding_factor
 from jaxmdp.core.factors import Factors
 from jaxmdp.core.listed import Listed
 from jaxmdp.core.process import Discounting, default_rtol
+from jaxmdp.core.split import Split
 from jaxmdp.core.stragglers import more_than
 from jaxmdp.core.transitions import Stacked, matrix_free
 
@@ -33,7 +34,7 @@ def _mass(vector: Float[Array, "S L"]) -> Float[Array, "L"]:
 
 
 class Transposed(NamedTuple):
-    chain: Stacked | Listed
+    chain: Stacked | Listed | Split
     discounting: Discounting
     source: Float[Array, "S L"]
 

@@ -185,7 +185,11 @@ class MDP:
 @jax.jit
 def _take_members(model: MDP, members: Array) -> Any:
     rank = len(model.batch_shape)
-    return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, rank)[members], model)
+
+    def take(model: MDP, members: Array) -> Any:
+        return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, rank)[members], model)
+
+    return sharding.mapped(take, 0, model, members)
 
 
 def _convert(old: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

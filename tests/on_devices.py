@@ -171,8 +171,13 @@ def two_processes():
 if __name__ == "__main__":
     jax.config.update("jax_numpy_rank_promotion", "raise")
     jax.config.update("jax_numpy_dtype_promotion", "strict")
-    name, *cluster = sys.argv[1:]
-    if cluster:
-        address, process = cluster
+    if sys.argv[1:]:
+        address, process = sys.argv[1:]
         jax.distributed.initialize(address, 2, int(process), coordinator_bind_address=address)
-    globals()[name]()
+        two_processes()
+    else:
+        a_nested_batch_on_automatic_axes()
+        a_batch_on_explicit_axes()
+        one_model_and_many_policies_inside_shard_map()
+        a_dense_model_by_state()
+        successors_by_state()

@@ -38,25 +38,15 @@ def run_together(num_devices, *commands):
             process.kill()
 
 
-@pytest.mark.parametrize(
-    "check",
-    [
-        "a_nested_batch_on_automatic_axes",
-        "a_batch_on_explicit_axes",
-        "one_model_and_many_policies_inside_shard_map",
-        "a_dense_model_by_state",
-        "successors_by_state",
-    ],
-)
-def test_four_devices_give_the_answers_of_one(check):
-    run_together(4, [check])
+def test_four_devices_give_the_answers_of_one():
+    run_together(4, [])
 
 
 def test_two_processes_give_the_answers_of_one():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    run_together(2, *(["two_processes", address, process] for process in "01"))
+    run_together(2, *([address, process] for process in "01"))
 
 
 def test_a_stopped_solve_resumes_from_saved_values(rng, tmp_path):

@@ -1,6 +1,7 @@
 """Solve and differentiate batches of finite Markov decision processes in JAX."""
 
 from jaxmdp import chains, interop, learning, pomdp, problems
+from jaxmdp.building import build
 from jaxmdp.core.successors import Successors
 from jaxmdp.evaluation import (
     advantages,
@@ -12,6 +13,7 @@ from jaxmdp.evaluation import (
     q_values,
     successor_representation,
 )
+from jaxmdp.grid import Grid
 from jaxmdp.model import MDP, reward_process, stack
 from jaxmdp.policies import epsilon_greedy_policy, greedy_policy, softmax_policy, uniform_policy
 from jaxmdp.policy_search import (
@@ -48,6 +50,7 @@ __all__ = [
     "AverageSolution",
     "ConstrainedSolution",
     "FiniteHorizonSolution",
+    "Grid",
     "SearchResult",
     "SearchState",
     "SoftSolution",
@@ -58,6 +61,7 @@ __all__ = [
     "Trajectory",
     "advantages",
     "backup",
+    "build",
     "chains",
     "discounted_returns",
     "epsilon_greedy_policy",

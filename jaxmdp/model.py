@@ -226,7 +226,7 @@ def _convert(old: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         new["reward"] = reward = inputs.on_device("reward", reward, dtype)
         rows = probabilities(new["transition"])
         new["_expected_reward"] = (
-            eagerly(_expect, rows, reward) if reward.ndim == rows.ndim else None
+            eagerly(mean_rewards, rows, reward) if reward.ndim == rows.ndim else None
         )
     return new
 
@@ -319,7 +319,7 @@ def _safe_states(next_state: Array) -> tuple[Array, Array]:
 
 
 @jax.jit
-def _expect(transition: Array, reward: Array) -> Rewards:
+def mean_rewards(transition: Array, reward: Array) -> Rewards:
     """Mean rewards. All their derivative is in the remainder, where it is centred."""
     possible, finite = transition > 0, jnp.isfinite(reward)
     axis = reward.ndim - 1

@@ -1,14 +1,12 @@
-"""Models from other libraries."""
+"""Models from and to Gymnasium, in the manner of its toy-text environments."""
 
 from typing import Any
 
 import numpy as np
 
 from jaxmdp import inputs
-from jaxmdp.core.memory import require_room
+from jaxmdp.interop.entries import Entries, tabulated
 from jaxmdp.model import MDP
-
-__all__ = ["from_gymnasium"]
 
 _NEUTRAL_WRAPPERS = {
     "HumanRendering",
@@ -31,7 +29,7 @@ _OUTCOME = np.dtype(
 )
 
 
-def from_gymnasium(env: Any, discount: Any) -> MDP:
+def from_gymnasium(env: Any, discount: Any, *, sparse: bool = False) -> MDP:
     """The model in the table `env.unwrapped.P`, which Gymnasium's toy-text environments have.
 
     States keep their numbers. A state that is only ever entered as an episode ends is marked
@@ -39,7 +37,8 @@ def from_gymnasium(env: Any, discount: Any) -> MDP:
     transitions lead to one extra terminal state, the last.
 
     The start distribution is the environment's `initial_state_distrib`, or uniform over the
-    states that are not terminal if it has none. Time limits are not part of the model.
+    states that are not terminal if it has none. Time limits are not part of the model. `sparse`
+    stores the transitions as `Successors`.
     """
     base = getattr(env, "unwrapped", env)
     _require_faithful_table(env, base)
@@ -58,17 +57,21 @@ def from_gymnasium(env: Any, discount: Any) -> MDP:
         outcomes["next_state"][redirected] = num_states
         terminal, initial = np.append(terminal, True), np.append(initial, 0)
 
-    shape = (len(terminal), num_actions, len(terminal))
-    require_room("transition", shape, np.float64)
-    where = outcomes["state"], outcomes["action"], outcomes["next_state"]
-    transition = np.zeros(shape)
-    np.add.at(transition, where, outcomes["probability"])
-    reward = np.zeros(shape[:2])
-    reward[where[:2]] = outcomes["reward"]
-    if (reward[where[:2]] != outcomes["reward"]).any():
-        reward = np.zeros(shape)
-        np.add.at(reward, where, outcomes["reward"] * outcomes["probability"] / transition[where])
+    entries = Entries(*(outcomes[field] for field in Entries._fields))
+    transition, reward = tabulated(entries, (len(terminal), num_actions), sparse)
     return MDP(transition, reward, discount, initial=initial, terminal=terminal)
+
+
+def to_gymnasium(mdp: MDP) -> Any:
+    """A `gymnasium.Env` that samples from one model. Observations are state numbers.
+
+    Costs are paid as negative rewards. `info["action_mask"]` holds the actions available next. An
+    unavailable action is replaced by the first available one, which changes no optimal value, and
+    `info["action"]` is the one taken. The discount and any time limit are left to the agent.
+    """
+    from jaxmdp.interop.environment import Environment
+
+    return Environment(mdp)
 
 
 def _require_faithful_table(env: Any, base: Any) -> None:

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 # Several test processes may share one GPU.
@@ -6,6 +7,14 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import numpy as np
 import pytest
+
+# Compiling takes most of the tests' time, and on a CPU these flags cut it by half or more. They
+# change rounding, so CI runs the accuracy tests again with XLA_FLAGS set and empty.
+if not importlib.util.find_spec("jax_plugins"):
+    flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    if jax.__version_info__ < (0, 11):
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
 
 # The library has to work for users who turn these on.
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -1,6 +1,6 @@
 """Solve and differentiate batches of finite Markov decision processes in JAX."""
 
-from jaxmdp import chains, interop, learning, pomdp, problems
+from jaxmdp import chains, interop, learning, plot, pomdp, problems
 from jaxmdp.building import build
 from jaxmdp.core.successors import Successors
 from jaxmdp.evaluation import (
@@ -79,6 +79,7 @@ __all__ = [
     "occupancy",
     "occupancy_finite_horizon",
     "optimize_policy",
+    "plot",
     "policy_transition",
     "pomdp",
     "problems",

@@ -41,7 +41,8 @@ def test_quick_start(capsys):
 
 
 @pytest.mark.parametrize(
-    "namespace", [jaxmdp, jaxmdp.problems, jaxmdp.interop, jaxmdp.chains, jaxmdp.learning]
+    "namespace",
+    [jaxmdp, jaxmdp.problems, jaxmdp.interop, jaxmdp.chains, jaxmdp.learning, jaxmdp.plot],
 )
 def test_every_export_is_documented(namespace):
     assert all(getattr(namespace, name).__doc__ for name in namespace.__all__)

@@ -16,7 +16,7 @@ from jaxmdp.core.successors import Successors, Transition, probabilities
 from jaxmdp.model import MDP
 from jaxmdp.problems.random import model_keys
 
-_MOVES = np.array([(-1, 0), (0, 1), (1, 0), (0, -1)])
+MOVES = np.array([(-1, 0), (0, 1), (1, 0), (0, -1)])
 _TURNS = (0, 1, -1)  # straight on, and a slip to either side
 _FLOOR, _WALL, _START = ".", "#", "S"
 
@@ -68,7 +68,7 @@ def gridworld(
         raise ValueError("layout has no cell to start from. Add an 'S' or a '.'.")
 
     transition = _moves(cells == _WALL, slip, sparse)
-    reward = jnp.full((cells.size, len(_MOVES)), step_reward, transition.dtype)
+    reward = jnp.full((cells.size, len(MOVES)), step_reward, transition.dtype)
     if inputs.is_traced(exits) or any(exits.values()):
         bonus = sum(
             jnp.where(cells.ravel() == symbol, 1.0 * value, 0) for symbol, value in exits.items()
@@ -125,7 +125,7 @@ def maze(
 
 
 def _table_shape(num_states: int, sparse: bool) -> inputs.Shape:
-    return num_states, len(_MOVES), len(_TURNS) if sparse else num_states
+    return num_states, len(MOVES), len(_TURNS) if sparse else num_states
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -145,7 +145,7 @@ def _random_mazes(
 def _moves(walls: Bool[Array, "H W"], slip: Array, sparse: bool) -> Any:
     states = jnp.arange(walls.size, dtype=jnp.int32)
     cells = jnp.stack(jnp.unravel_index(states, walls.shape))
-    rows, columns = cells[..., None] + _MOVES.T[:, None].astype(np.int32)
+    rows, columns = cells[..., None] + MOVES.T[:, None].astype(np.int32)
     neighbours = jnp.ravel_multi_index((rows, columns), walls.shape, mode="clip")
     targets = jnp.where(walls.ravel()[neighbours], states[:, None], neighbours)
     reached = [jnp.roll(targets, turn, axis=1) for turn in _TURNS]

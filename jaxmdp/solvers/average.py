@@ -20,6 +20,7 @@ from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process, require_model, signed
 from jaxmdp.solvers import newton, undiscounted
 from jaxmdp.solvers.solution import Status
+from jaxmdp.summary import summary
 
 
 @jax.tree_util.register_dataclass
@@ -54,6 +55,9 @@ class AverageSolution(AverageReward):
     error_bound: Float[Array, "*batch"]
     iterations: Int[Array, "*batch"]
     status: Int[Array, "*batch"]
+
+    def __repr__(self) -> str:
+        return summary(self, ("gain", "bias", "actions", "error_bound", "iterations"), Status)
 
     @property
     def policy(self) -> Float[Array, "*batch S A"]:

@@ -18,6 +18,7 @@ from jaxmdp.solvers import column_generation
 from jaxmdp.solvers.column_generation import Problem, pool_size, total
 from jaxmdp.solvers.newton import require_discounting
 from jaxmdp.solvers.solution import Status
+from jaxmdp.summary import summary
 
 _ITERATIONS_PER_BUDGET = 200
 
@@ -45,6 +46,11 @@ class ConstrainedSolution:
     multipliers: Float[Array, "*batch K"]
     iterations: Int[Array, "*batch"]
     status: Int[Array, "*batch"]
+
+    def __repr__(self) -> str:
+        return summary(
+            self, ("expected_return", "expected_costs", "multipliers", "iterations"), Status
+        )
 
     @property
     def converged(self) -> Bool[Array, "*batch"]:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxmdp.summary import summary
+
 
 class Status(enum.IntEnum):
     """How a solve ended. `Solution.status` holds one of these for each batch member."""
@@ -50,6 +52,9 @@ class Solution:
     iterations: Int[Array, "*batch"]
     status: Int[Array, "*batch"]
 
+    def __repr__(self) -> str:
+        return summary(self, ("values", "actions", "error_bound", "iterations"), Status)
+
     @property
     def policy(self) -> Float[Array, "*batch S A"]:
         """`actions` as probabilities."""
@@ -61,7 +66,7 @@ class Solution:
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class SoftSolution(Solution):
     """A `Solution` whose policy is random. `actions` and `optimal_actions` are its likeliest.
 
@@ -95,6 +100,9 @@ class FiniteHorizonSolution:
     status: Int[Array, "*batch"]
     _log_policy: Float[Array, "*batch T S A"] | None  # a hard policy is made on demand
     num_actions: int = dataclasses.field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        return summary(self, ("values", "actions", "error_bound"), Status)
 
     @property
     def policy(self) -> Float[Array, "*batch T S A"]:

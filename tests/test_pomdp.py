@@ -62,6 +62,15 @@ def test_a_hidden_markov_model_recovers_a_state_too_unlikely_for_a_float():
     assert_allclose(slope, 100 / 0.9 - 100 / 0.1, rtol=1e-3)
 
 
+def test_many_histories_are_filtered_in_groups(rng):
+    transition, _, observation = tiger_arrays()
+    actions, seen = rng.integers(3, size=(64, 9)), rng.integers(2, size=(64, 9))
+    filtered = jax.device_get(pomdp.filter_history(problems.tiger(), actions, seen))
+    for beliefs, total, *history in zip(*filtered, actions, seen, strict=True):
+        expected = pomdp_reference.forward(transition, observation, np.full(2, 0.5), *history)
+        assert_allclose([*beliefs[-1], total], np.hstack(expected), rtol=1e-5)
+
+
 def test_an_impossible_observation_is_reported():
     tiger = problems.tiger(accuracy=1.0)
     beliefs, chances = pomdp.update_belief(tiger, [[0.25, 0.75], [1, 0]], 0, 1)

@@ -36,12 +36,13 @@ def listed(transition):
     return Successors(next_state, transition)
 
 
-@pytest.mark.parametrize("length", [1, 5, 70])
-def test_a_shifted_row_solves_the_linear_programme(rng, length):
+@pytest.mark.parametrize(("length", "orders"), [(1, 1), (5, 12), (70, 12), (70, 1)])
+def test_a_shifted_row_solves_the_linear_programme(rng, length, orders):
     rows, _ = models.sparse(rng, length, 12, successors=length // 2 + 1)
-    rows, worth = np.float32(rows[:1]), np.float32(rng.integers(9, size=(1, 12, length)))
+    rows, worth = np.float32(rows[:1]), np.float32(rng.integers(9, size=(1, orders, length)))
     budget = np.float32([[0, 1, *rng.random(10) ** 2]])
     shifted = jax.jit(lambda: Shift.of(rows, budget, ranks(worth)).apply(rows, budget))()
+    worth = np.broadcast_to(worth, rows.shape)
     expected = list(map(robust_reference.least_mean, rows[0], worth[0], 2 * budget[0]))
     assert_allclose((np.asarray(shifted) * worth).sum(-1)[0], expected, atol=1e-5)
     assert (np.abs(shifted - rows).sum(-1) <= 2 * budget + 1e-6).all()

@@ -4,6 +4,7 @@ Half the radius is taken from the best outcomes in turn, and given to the worst 
 Littman, 2008). That depends on the order of the outcomes alone.
 """
 
+import math
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
+from jaxmdp.core.products import dot
 
 # Up to here, comparing all pairs is quicker than sorting.
 _MAX_COMPARED = 64
@@ -44,6 +46,8 @@ class Shift(NamedTuple):
     def of(cls, rows: Float[Array, "S A N"], budget: Float[Array, "S A"], rank: Array) -> Self:
         """Finds each cut by bisection, which needs no sorted copy of the rows."""
         size = rows.shape[-1]
+        if size > _MAX_COMPARED and rank.size == size:
+            return cls(rank, _shared_cut(rows, budget, rank.ravel()))
         cut = jnp.zeros(budget.shape, jnp.int32)
         for bit in reversed(range((size - 1).bit_length())):
             further = cut + 2**bit
@@ -66,3 +70,18 @@ class Shift(NamedTuple):
         kept = jnp.where(self._before() & live, 0, kept)
         moved = jnp.where(self.rank == rows.shape[-1] - 1, kept + budget[..., None], kept)
         return moved - lax.stop_gradient(jnp.minimum(moved, 0))
+
+
+def _shared_cut(rows: Array, budget: Float[Array, "S A"], rank: Int[Array, "N"]) -> Array:
+    """When all rows have one order, a product finds the block that holds each cut, in one pass."""
+    size = len(rank)
+    width = math.isqrt(size)
+    starts = jnp.arange(0, size, width, dtype=jnp.int32)
+    before = dot(rows, (rank[:, None] < starts[None]).astype(rows.dtype), (2, 0))
+    fits = before <= budget[..., None]
+    start = jnp.where(fits, starts[None, None], 0).max(2)
+    places = start[..., None] + jnp.arange(width, dtype=jnp.int32)[None, None]
+    block = jnp.take_along_axis(rows, jnp.argsort(rank).take(places, mode="clip"), 2, mode="clip")
+    running = dot(block, jnp.tri(width, dtype=rows.dtype), (2, 1))
+    left = budget - jnp.where(fits, before, 0).max(2)
+    return jnp.minimum(start + (running <= left[..., None]).sum(2, dtype=jnp.int32), size - 1)

@@ -34,7 +34,10 @@ class Predictor(NamedTuple):
         if len(action) == 1:
             return dot(self._table(action[0]), mass[:, 0], (1, 0))[:, None]
         # One product for all the actions costs less than gathering a matrix for each lane.
-        each = dot(self.tables, mass, (2, 0))
+        if len(mass) <= lanes.SHORT_AXIS:
+            each = lanes.weighted_total(self.tables[..., None], mass[None, None], 2)
+        else:
+            each = dot(self.tables, mass, (2, 0))
         return lanes.under(action[None], each.swapaxes(0, 1))
 
     def log_after(self, log_mass: Float[Array, "S L"], action: Int[Array, "L"]) -> Array:

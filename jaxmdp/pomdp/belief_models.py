@@ -112,7 +112,10 @@ def over_beliefs(pomdp: POMDP, beliefs: Array, transition: Any, valid: Any, **fi
 
 def _nearest(beliefs: Float[Array, "N S"], belief: Float[Array, "S"]) -> tuple[Array, Array]:
     distance = lanes.total(jnp.abs(beliefs.T - belief[:, None]), 0)
-    return lax.argmin(distance, 0, jnp.int32)[None], jnp.ones(1, belief.dtype)
+    # On a CPU, two plain reductions are quicker than `argmin`.
+    states = jnp.arange(len(beliefs), dtype=belief.dtype)
+    nearest = jnp.where(distance == distance.min(), states, len(beliefs) - 1).min()
+    return nearest.astype(jnp.int32)[None], jnp.ones(1, belief.dtype)
 
 
 def _simplex(resolution: int, belief: Float[Array, "S"]) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ from jaxmdp.core import lanes, successors
 from jaxmdp.core.batching import over_batch
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.products import dot
+from jaxmdp.core.rules import jvp_of_perturbed
 from jaxmdp.core.successors import Successors
 from jaxmdp.model import MDP
 from jaxmdp.pomdp.model import (
@@ -85,6 +86,10 @@ def _chain(pomdp: POMDP, controller: Controller) -> MDP:
     """The reward process whose states are the pairs of a node and a hidden state."""
     (action, memory, start), valid = clean(pomdp, controller)
     mdp, num_nodes, size = pomdp.mdp, len(start), len(start) * pomdp.num_states
+    outcomes: inputs.Shape = (mdp.num_states,) * 2
+    if isinstance(mdp.transition, Successors):
+        outcomes = (2, *mdp.transition.probability.shape)
+    require_room("The controller's chain", (num_nodes, num_nodes, *outcomes), mdp.dtype)
     # The chance of each action and next node, given the next state: `[M, A, M, S]`.
     switch = dot(memory, pomdp.observation, (1, 2)).swapaxes(1, 2) * action[:, :, None, None]
     transition: Any
@@ -99,7 +104,7 @@ def _chain(pomdp: POMDP, controller: Controller) -> MDP:
         table = Successors(target, flow)
         transition = jax.tree.map(lambda x: x.swapaxes(1, 2).reshape(size, 1, -1), table)
     else:
-        flow = lanes.weighted_total(mdp.transition[None, :, :, None], switch[:, None], 2)
+        flow = _mixed(mdp.transition, switch)
         transition = flow.reshape(size, 1, size)
     return derived(
         pomdp,
@@ -109,6 +114,22 @@ def _chain(pomdp: POMDP, controller: Controller) -> MDP:
         initial=jnp.outer(start, mdp.initial).reshape(size),
         terminal=jnp.tile(mdp.terminal, num_nodes),
     )
+
+
+@jax.custom_jvp
+def _mixed(transition: Float[Array, "S A S"], switch: Float[Array, "M A M S"]) -> Array:
+    """The `[M, S, M, S]` chain. Reverse mode would be slow on a sum that is written out."""
+    return lanes.weighted_total(transition[None, :, :, None], switch[:, None], 2)
+
+
+def _mixed_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    def mixed(transition: Array, switch: Array) -> Array:
+        return (transition[None, :, :, None] * switch[:, None]).sum(2)
+
+    return _mixed(*primals), jvp_of_perturbed(mixed, primals, tangents)
+
+
+_mixed.defjvp(_mixed_jvp, symbolic_zeros=True)
 
 
 def clean(pomdp: POMDP, controller: Controller) -> tuple[Controller, Bool[Array, ""]]:
@@ -148,7 +169,6 @@ def _shaped(pomdp: POMDP, given: Any) -> Any:
     arrays = {name: inputs.numbers(name, array) for name, array in given._asdict().items()}
     size = max((*arrays["start"].shape[-1:], 1))
     shapes = (size, num_actions), (size, seen, size), (size,)
-    require_room("product model", (*batch, size, size, pomdp.mdp.num_states, num_actions), "f")
     checked = zip(arrays.items(), shapes, strict=True)
     return Controller(*(inputs.with_batch(*named, batch, shape) for named, shape in checked))
 

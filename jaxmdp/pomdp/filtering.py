@@ -1,6 +1,6 @@
 """Beliefs: the distribution of the state, given what was done and seen."""
 
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,14 +11,17 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp import inputs
 from jaxmdp.core import lanes
-from jaxmdp.core.batching import over_batch
 from jaxmdp.core.gate import for_any_member
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.prediction import Predictor, safe_log
+from jaxmdp.core.sampling import entry
 from jaxmdp.inputs import nan_unless
 from jaxmdp.keys import in_range, indices
 from jaxmdp.pomdp.model import POMDP, as_beliefs, known_available, moves, require_pomdp
 from jaxmdp.probabilities import normalize
+
+# A group whose width does not divide the histories would cost a copy of all the beliefs.
+_GROUP_WIDTHS = range(250, 31, -1)
 
 
 class Filtered(NamedTuple):
@@ -114,56 +117,72 @@ def _filter_batch(pomdp: POMDP, belief: Array, actions: Array, observations: Arr
     runs, rank = actions.shape[:-1], len(pomdp.batch_shape)
     outer = runs[: len(runs) - rank]
 
-    def to_lanes(array: Array) -> Array:
-        return jnp.moveaxis(lax.collapse(array[None], 0, len(outer) + 1), 0, -1)
+    def flat(array: Array) -> Array:
+        return lax.collapse(array[None], 0, len(outer) + 1)
 
-    def from_lanes(array: Array) -> Array:
-        return jnp.moveaxis(array, -1, 0).reshape(*outer, *array.shape[:-1])
+    function = _in_groups
+    for _ in range(rank):
+        function = jax.vmap(function, (0, 1, 1, 1), 1)
+    belief = jnp.broadcast_to(belief, (*runs, pomdp.num_states))
+    filtered = function(pomdp, *map(flat, (belief, actions, observations)))
+    return jax.tree.map(lambda array: array.reshape(outer + array.shape[1:]), filtered)
 
-    belief, good = normalize(jnp.broadcast_to(belief, (*runs, pomdp.num_states)))
-    arguments = map(to_lanes, (belief, good, actions, observations))
-    return jax.tree.map(from_lanes, over_batch(_filter, rank)(pomdp, *arguments))
+
+def _in_groups(pomdp: POMDP, *histories: Array) -> Filtered:
+    """Filters one model's histories. On a CPU, a small model's go in groups that stay in cache."""
+    count = len(histories[0])
+    whole = functools.partial(_filter, pomdp, Sensor.of(pomdp))
+    widths = [width for width in _GROUP_WIDTHS if count % width == 0 and count > width]
+    if not widths or pomdp.num_states > lanes.SHORT_AXIS:
+        return whole(*histories)
+
+    def grouped(*histories: Array) -> Filtered:
+        groups = [array.reshape(-1, widths[0], array.shape[1]) for array in histories]
+        filtered = lax.map(lambda group: whole(*group), groups)
+        return jax.tree.map(lambda array: lax.collapse(array, 0, 2), filtered)
+
+    return lax.platform_dependent(*histories, cpu=grouped, default=whole)
 
 
 def _filter(
     pomdp: POMDP,
-    start: Float[Array, "S L"],
-    good: Bool[Array, "L"],
-    actions: Int[Array, "T L"],
-    observations: Int[Array, "T L"],
+    sensor: "Sensor",
+    start: Float[Array, "L S"],
+    actions: Int[Array, "L T"],
+    observations: Int[Array, "L T"],
 ) -> Filtered:
-    """Histories of one model, with one in each lane."""
+    start, good = normalize(start)
     actions, known_actions = in_range(actions, pomdp.num_actions)
     observations, known = in_range(observations, pomdp.num_observations)
-    valid = pomdp._valid & good & (known & known_actions & pomdp.available[actions]).all(0)
-    sensor = Sensor.of(pomdp)
+    known &= known_actions & entry(pomdp.available, actions)
+    spoiled = nan_unless(pomdp._valid & good & known.all(1))
+    steps = actions.T, observations.T
 
-    def run(update: Callable[..., Any], start: Array) -> Any:
-        return lax.scan(lambda belief, step: update(belief, *step), start, (actions, observations))
+    def scaled(carry: tuple[Array, Array], step: tuple[Array, Array]) -> tuple[Any, Any]:
+        belief, faint = carry
+        new, probability = sensor.update(belief, *step)
+        return (new, faint | _faint(belief)), (new, safe_log(probability))
 
-    def scaled(belief: Array, action: Array, seen: Array) -> tuple[Array, Any]:
-        belief, probability = sensor.update(belief, action, seen)
-        return belief, (belief, safe_log(probability))
-
-    def logarithmic(log_belief: Array, action: Array, seen: Array) -> tuple[Array, Any]:
-        log_belief, log_probability = sensor.update_logarithms(log_belief, action, seen)
+    def logarithmic(log_belief: Array, step: tuple[Array, Array]) -> tuple[Array, Any]:
+        log_belief, log_probability = sensor.update_logarithms(log_belief, *step)
         return log_belief, (jnp.exp(log_belief), log_probability)
 
     # Later evidence can bring back a state whose probability was too small for a float.
-    results = run(scaled, start)[1]
+    (_, faint), results = lax.scan(scaled, (start.T, jnp.zeros_like(good)), steps)
     beliefs, terms = lax.cond(
-        for_any_member(_any_faint(start) | _any_faint(results[0])),
-        lambda: run(logarithmic, safe_log(start))[1],
-        lambda: results,
+        for_any_member(faint.any()),
+        lambda _: lax.scan(logarithmic, safe_log(start.T), steps)[1],
+        lambda results: results,
+        results,
     )
     beliefs = jnp.where(jnp.isneginf(terms)[:, None], jnp.nan, beliefs)
-    beliefs = jnp.concatenate([start[None], beliefs]) * nan_unless(valid)[None, None]
-    return Filtered(beliefs, terms.sum(0) * nan_unless(valid))
+    beliefs = jnp.concatenate([start.T[None], beliefs]) * spoiled[None, None]
+    return Filtered(lanes.to_batch(beliefs), terms.sum(0) * spoiled)
 
 
-def _any_faint(beliefs: Array) -> Bool[Array, ""]:
+def _faint(belief: Float[Array, "S L"]) -> Bool[Array, "L"]:
     """Whether a probability could underflow in one step, short of the model's own being tiny."""
-    return ((beliefs > 0) & (beliefs < float(jnp.finfo(beliefs.dtype).tiny) ** 0.5)).any()
+    return lanes.largest((belief > 0) & (belief < float(jnp.finfo(belief.dtype).tiny) ** 0.5), 0)
 
 
 class Sensor(NamedTuple):
@@ -179,14 +198,20 @@ class Sensor(NamedTuple):
     def update(
         self, belief: Float[Array, "S L"], action: Int[Array, "L"], seen: Int[Array, "L"]
     ) -> tuple[Float[Array, "S L"], Float[Array, "L"]]:
-        joint = self.predictor.after(belief, action) * self.likelihood[action, seen].T
-        return conditioned(joint)
+        joint = self.predictor.after(belief, action) * self._chances(action, seen)
+        return conditioned(lanes.stored(joint))
 
     def update_logarithms(self, belief: Array, action: Array, seen: Array) -> tuple[Array, Array]:
-        joint = self.predictor.log_after(belief, action) + safe_log(self.likelihood[action, seen].T)
+        joint = self.predictor.log_after(belief, action) + safe_log(self._chances(action, seen))
         peak = lax.stop_gradient(jnp.where(jnp.isneginf(joint).all(0), 0, joint.max(0)))
         total = safe_log(jnp.exp(joint - peak[None]).sum(0)) + peak
         return joint - jnp.where(jnp.isneginf(total), 0, total)[None], total
+
+    def _chances(self, action: Int[Array, "L"], seen: Int[Array, "L"]) -> Float[Array, "S L"]:
+        rows, index = lax.collapse(self.likelihood, 0, 2), action * self.likelihood.shape[1] + seen
+        if len(rows) <= lanes.SHORT_AXIS:
+            return lanes.under(index[None], rows.T[..., None])
+        return entry(rows, index).T
 
     def outcomes(self, beliefs: Float[Array, "N S"]) -> Float[Array, "N A O S"]:
         """The chance of each observation and next state, after each action."""

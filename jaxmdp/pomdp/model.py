@@ -194,12 +194,17 @@ def ended(pomdp: POMDP, beliefs: Float[Array, "N S"]) -> Bool[Array, "N"]:
 
 
 def derived(pomdp: POMDP, transition: Any, reward: Array, valid: Any = True, **fields: Any) -> MDP:
-    """An MDP made from one model, with every digit of its discount, and invalid if it is."""
+    """An MDP made from one model, with every digit of its discount, and invalid if it is.
+
+    The rows of `transition` are distributions already, so no time goes on checking them.
+    """
     source = pomdp.mdp
     mdp = MDP(transition, reward, source.discount, minimize=source.minimize, **fields)
     vars(mdp).update(
         _discount_rounding=source._discount_rounding,
         _below_one=source._below_one,
-        _valid=mdp._valid & pomdp._valid & valid,
+        transition=transition,
+        _good_rows=jnp.ones_like(mdp._good_rows),
+        _valid=pomdp._valid & valid,
     )
     return mdp

@@ -17,6 +17,7 @@ from jaxmdp.core.estimate import rounding_factor
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.process import default_rtol
 from jaxmdp.core.products import dot
+from jaxmdp.core.rules import keeping_rule
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import as_process, signed
 from jaxmdp.pomdp import lower_bound, upper_bound
@@ -90,7 +91,7 @@ def _best_plan(solution: BeliefSolution, belief: Array) -> tuple[Array, Array]:
 def solve(pomdp: POMDP, beliefs: Any = 128, *, max_iterations: Any = 1000) -> BeliefSolution:
     """Plans for a set of beliefs, and bounds the optimal value of the start belief.
 
-    The result has no derivatives in the model. For those, `evaluate` a controller.
+    Its derivatives in the model are NaN. For true ones, `evaluate` a controller.
 
     Args:
         pomdp: A model or a batch of them, with a discount below 1.
@@ -145,7 +146,22 @@ def _solve_batch(pomdp: POMDP, given: Array | None, count: int, limit: Array) ->
             minimize=mdp.minimize,
         )
 
-    return over_batch(one, len(pomdp.batch_shape))(*lax.stop_gradient((pomdp, given)))
+    solution = over_batch(one, len(pomdp.batch_shape))(*lax.stop_gradient((pomdp, given)))
+    zero = keeping_rule(_zero_with_nan_derivatives)(pomdp)
+    names = "alpha_vectors", "lower_bound", "upper_bound"
+    return dataclasses.replace(solution, **{name: getattr(solution, name) + zero for name in names})
+
+
+@jax.custom_jvp
+def _zero_with_nan_derivatives(pomdp: POMDP) -> Float[Array, ""]:
+    """Derivatives that were never computed must not pass for 0."""
+    return jnp.zeros((), pomdp.dtype)
+
+
+@_zero_with_nan_derivatives.defjvp
+def _nan_jvp(primals: tuple[POMDP], tangents: tuple[POMDP]) -> tuple[Array, Array]:
+    moved = [leaf for leaf in jax.tree.leaves(tangents) if leaf.dtype == primals[0].dtype]
+    return _zero_with_nan_derivatives(*primals), jnp.nan * sum(leaf.sum() for leaf in moved)
 
 
 def _explore(pomdp: POMDP, sensor: Sensor, roots: Float[Array, "S+1 S"], count: int) -> Array:

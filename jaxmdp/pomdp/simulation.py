@@ -14,7 +14,7 @@ from jaxmdp import inputs
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.sampling import Dynamics, Lottery, entry, tickets
 from jaxmdp.keys import as_keys, in_range, over_keys
-from jaxmdp.pomdp.controllers import as_controller, clean
+from jaxmdp.pomdp.controllers import Controller, as_controller, clean, memoryless
 from jaxmdp.pomdp.filtering import Sensor
 from jaxmdp.pomdp.model import POMDP, require_pomdp
 from jaxmdp.pomdp.point_based import BeliefSolution
@@ -47,7 +47,9 @@ def simulate(key: PRNGKeyArray, pomdp: POMDP, policy: Any, steps: int) -> Histor
     key, steps = as_keys(key, pomdp.batch_shape), inputs.count("steps", steps, minimum=0)
     require_steps(key.shape, steps, pomdp.dtype)
     if not callable(policy) and not isinstance(policy, BeliefSolution):
-        return _simulate(key, pomdp, as_controller(pomdp, policy), None, steps)
+        controller = as_controller(pomdp, policy)
+        policy = controller if isinstance(policy, Controller) else controller.action
+        return _simulate(key, pomdp, policy, None, steps)
     require_room("beliefs", (*key.shape, pomdp.num_actions, pomdp.num_states), pomdp.dtype)
     if callable(policy):
         return _simulate(key, pomdp, None, policy, steps)
@@ -58,22 +60,33 @@ def simulate(key: PRNGKeyArray, pomdp: POMDP, policy: Any, steps: int) -> Histor
 
 @dataclasses.dataclass(frozen=True)
 class _Agent:
-    """Each function takes a ticket first. A memory is a node or a belief."""
+    """Each function is given a step's tickets first. A memory is a node or a belief."""
 
-    begin: Callable[[Array], Array]
-    act: Callable[[Array, Array], Array]
-    remember: Callable[[Array, Array, Array, Array], Array]  # from a memory, action, observation
+    begin: Callable[[Any], Array]
+    act: Callable[[Any, Array], Array]
+    remember: Callable[[Any, Array, Array, Array], Array]  # from a memory, action and observation
+    num_tickets: int = 0
     valid: Array | bool = True
 
 
-def _controller_agent(pomdp: POMDP, controller: Any) -> _Agent:
+def _controller_agent(pomdp: POMDP, controller: Controller) -> _Agent:
     controller, valid = clean(pomdp, controller)
     action, memory, start = map(Lottery.of, controller)
     return _Agent(
-        start.draw,
-        action.draw,
-        lambda ticket, node, _, seen: memory.draw(ticket, node, seen),
-        valid,
+        begin=lambda drawn: start.draw(drawn[0]),
+        act=lambda drawn, node: action.draw(drawn[0], node),
+        remember=lambda drawn, node, _, seen: memory.draw(drawn[1], node, seen),
+        num_tickets=2,
+        valid=valid,
+    )
+
+
+def _memoryless_agent(pomdp: POMDP, policy: Float[Array, "O+1 A"]) -> _Agent:
+    return dataclasses.replace(
+        _controller_agent(pomdp, memoryless(policy)),
+        begin=lambda _: jnp.int32(pomdp.num_observations),
+        remember=lambda drawn, node, action, seen: seen,
+        num_tickets=1,
     )
 
 
@@ -100,25 +113,28 @@ def _simulate(
         pomdp, policy = model
         if function is not None or isinstance(policy, BeliefSolution):
             agent = _belief_agent(pomdp, function or policy.action)
-        else:
+        elif isinstance(policy, Controller):
             agent = _controller_agent(pomdp, policy)
+        else:
+            agent = _memoryless_agent(pomdp, policy)
         mdp = pomdp.mdp
         dynamics, sights = Dynamics.of(mdp.transition, mdp.terminal), Lottery.of(pomdp.observation)
 
-        def step(carry: tuple[Array, Array], ticket: Array) -> tuple[tuple[Array, Array], Any]:
-            state, memory = carry
-            action, known = in_range(agent.act(ticket[0], memory), mdp.num_actions)
-            move = dynamics.draw(ticket[1], state, action)
-            seen = sights.draw(ticket[2], action, move.state)
-            memory = agent.remember(ticket[3], memory, action, seen)
-            return (move.state, memory), (action, known, move, seen)
+        def step(carry: tuple[Array, Array, Array], drawn: list[Array]) -> tuple[Any, Any]:
+            state, memory, valid = carry
+            action, known = in_range(agent.act(drawn[2:], memory), mdp.num_actions)
+            move = dynamics.draw(drawn[0], state, action)
+            seen = sights.draw(drawn[1], action, move.state)
+            memory = agent.remember(drawn[2:], memory, action, seen)
+            valid &= known & entry(pomdp.available, action)
+            return (move.state, memory, valid), (action, move, seen)
 
-        drawn = tickets(key, steps + 1, 4)
-        start = Lottery.of(mdp.initial).draw(drawn[-1, 0])
-        first = start, agent.begin(drawn[-1, 1])
-        actions, known, moves, seen = lax.scan(step, first, drawn[:-1])[1]
-        valid = pomdp._valid & agent.valid & (known & entry(pomdp.available, actions)).all()
-        states = jnp.concatenate([start[None], moves.state])
+        start_key, *step_keys = jax.random.split(key, 3 + agent.num_tickets)
+        start_ticket, agent_ticket = tickets(start_key, 2)
+        start = Lottery.of(mdp.initial).draw(start_ticket)
+        first = start, agent.begin([agent_ticket]), pomdp._valid & agent.valid
+        last, (actions, moves, seen) = lax.scan(step, first, [tickets(k, steps) for k in step_keys])
+        states, valid = jnp.concatenate([start[None], moves.state]), last[2]
         paid = outcome(mdp, states[:-1], actions, moves, valid)
         active = valid & ~entry(mdp.terminal, states[:-1])
         states, actions, seen = (jnp.where(valid, x, -1) for x in (states, actions, seen))

@@ -96,13 +96,14 @@ def _informed(pomdp: POMDP, outcomes: Array, beliefs: Array, guess: Float[Array,
         scores = dot(outcomes, jnp.where(available, q_values, 0), (3, 0))
         best = lanes.largest(jnp.where(available[None, None], scores, -jnp.inf), 3)
         new = jnp.where(available, reward + discount * lanes.total(best, 2), -jnp.inf)
-        # MacQueen's bounds on what further sweeps would add.
-        change = new[:-1] - q_values
-        high = jnp.where(available, change, -jnp.inf).max()
-        low = jnp.where(available, change, jnp.inf).min()
-        noise = rounding * jnp.where(available, jnp.abs(new), 0).max()
+        # MacQueen's bounds on what further sweeps would add. A prohibitive penalty has rounding
+        # of its own, which counts only as often as the penalty is paid.
+        change, slack = new[:-1] - q_values, rounding * jnp.abs(q_values)
+        high = jnp.where(available, change - slack, -jnp.inf).max()
+        low = jnp.where(available, change + slack, jnp.inf).min()
+        noise = 4 * rounding * lanes.peak(lanes.best(new))
         bound = new[-1].max() + (discount * high + noise) / leak
-        return new[:-1], bound, sweeps + 1, (high - low > noise) & (sweeps + 1 < _MAX_SWEEPS)
+        return new[:-1], bound, sweeps + 1, (high > low) & (sweeps + 1 < _MAX_SWEEPS)
 
     start: tuple[Array, ...] = guess - level, level, jnp.int32(0), jnp.bool_(True)
     return level + lax.while_loop(lambda carry: carry[3], sweep, start)[1]

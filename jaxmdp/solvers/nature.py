@@ -9,17 +9,18 @@ as in `core/estimate`, and the rounds that follow find only their small errors.
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes, successors
 from jaxmdp.core.ball import Shift, ranks
 from jaxmdp.core.estimate import rounding_factor
+from jaxmdp.core.gate import for_any_member, if_needed, only_if_needed
 from jaxmdp.core.implicit import FixedPoint
 from jaxmdp.core.process import Process, Rewards
 from jaxmdp.core.successors import Successors, probabilities
@@ -78,52 +79,53 @@ class Nature:
         """The model after `shift`, with derivatives."""
         return self._with_rows(shift.apply(probabilities(self.mdp.transition), self.budget))
 
-    def play(self, respond: Callable[..., Response], rtol: Any, guess: Array | None) -> Ending:
+    def play(self, respond: Partial, rtol: Any, guess: Array | None) -> Ending:
         """Alternates with `respond(process, guess, iterations so far, needed)` until settled."""
-        self, rtol, guess = lax.stop_gradient((self, rtol, guess))
+        self, respond, rtol, guess = lax.stop_gradient((self, respond, rtol, guess))
         zeros, count = jnp.zeros_like(self.mdp.initial), jnp.zeros_like(self.valid, jnp.int32)
         rows, guess = probabilities(self.mdp.transition), zeros if guess is None else guess
         start = _Round(rows, zeros, guess, self.valid, count, count, count, None)
 
-        @jax.jit
+        def unfinished(state: _Round) -> Array:
+            return state.active | (state.rounds == 0)
+
         def step(state: _Round) -> _Round:
-            return self._round(respond, rtol, state)
+            arguments = self, respond, rtol, state._replace(ending=None)
+            return only_if_needed(Nature._round)(unfinished(state), arguments, state)
 
-        blank = jax.tree.map(jnp.zeros_like, step.eval_shape(start).ending)
-        return lax.while_loop(
-            lambda state: state.active | (state.rounds == 0),
-            lambda state: step(state._replace(ending=None)),
-            start._replace(ending=blank),
-        ).ending
+        shapes = Nature._round.eval_shape(self, respond, rtol, start).ending
+        start = start._replace(ending=jax.tree.map(jnp.zeros_like, shapes))
+        end = lax.while_loop(lambda state: for_any_member(unfinished(state)), step, start).ending
+        return end._replace(error_bound=end.error_bound + self._rounding_of_rows(end))
 
-    def _round(self, respond: Callable[..., Response], rtol: Any, state: _Round) -> _Round:
-        mdp, bank = self.mdp, state.bank
-        process = self._less_bank(self._with_rows(state.rows), bank)
-        response = respond(process, state.guess, state.iterations, state.active)
+    @jax.jit
+    def _round(self, respond: Partial, rtol: Any, state: _Round) -> _Round:
+        mdp, bank, process = self.mdp, state.bank, self._with_rows(state.rows)
+        response = respond(
+            self._less_bank(process, bank, state.deposits > 0),
+            state.guess,
+            state.iterations,
+            state.active,
+        )
         gain, rest, advantages = response.point
         leak, eps = process.discounting.leak, jnp.finfo(mdp.dtype).eps
         tolerance = rtol * lanes.peak(gain + leak * (bank + rest))
 
         nominal, worth = probabilities(mdp.transition), self._worth(bank, rest)
         shift = Shift.of(nominal, self.budget, self._ranks(bank, rest, worth))
-        reply = shift.apply(nominal, self.budget)
+        reply = lanes.stored(shift.apply(nominal, self.budget))
         terms = (state.rows - reply) * worth
         regret = self.sign * lanes.total(terms, 2)
-        rounding = rounding_factor(nominal.shape[2]) * eps
-        sure_regret = regret - rounding * lanes.total(jnp.abs(terms), 2)
+        noise = rounding_factor(nominal.shape[2]) * eps * lanes.total(jnp.abs(terms), 2)
         # Outcomes that differ by less than the rounding of `rest` may be in the wrong order.
         blur = 4 * eps * lanes.peak(rest) * self.budget.max()
 
-        improves = sure_regret > jnp.maximum(tolerance / 2, blur)
+        improves = lanes.stored(regret - noise > jnp.maximum(tolerance / 2, blur))
         settled = ~improves.any() & (blur <= tolerance / 2)
         deposit = ~improves.any() & ~settled
-        noise = rounding * lanes.total(jnp.abs((nominal - reply) * worth) + jnp.abs(terms), 2)
-        noise += eps * lanes.total(
-            jnp.where(self.budget[..., None] > 0, nominal * abs(worth), 0), 2
-        )
-        per_step = jnp.maximum((regret + noise + advantages).max(), 0) + blur
         point = FixedPoint(gain, bank + rest, advantages)
         iterations = state.iterations + response.iterations
+        per_step = jnp.maximum((regret + noise + advantages).max(), 0) + blur
         error_bound = per_step / leak + eps * lanes.peak(bank)
         patient = state.rounds < _SPARE_ROUNDS + 2 * mdp.num_states
         patient &= ~deposit | (state.deposits < _MAX_DEPOSITS)
@@ -138,6 +140,15 @@ class Nature:
             ending=Ending(shift, point, response, iterations, settled, error_bound),
         )
 
+    def _rounding_of_rows(self, end: Ending) -> Float[Array, ""]:
+        """How far the values can move through rounding in the probability that is shifted."""
+        nominal, deviation = probabilities(self.mdp.transition), end.point.deviation
+        size = jnp.abs(self._worth(jnp.zeros_like(deviation), deviation))
+        shifted = self.budget * lanes.largest(size, 2) + lanes.total(nominal * size, 2)
+        noise = rounding_factor(nominal.shape[2]) * jnp.finfo(size.dtype).eps * shifted
+        per_step = (jnp.where(self.budget > 0, noise, 0) + end.point.advantages).max()
+        return jnp.maximum(per_step, 0) / as_process(self.mdp).discounting.leak
+
     def _with_rows(self, rows: Float[Array, "S A N"]) -> Process:
         mdp = self.mdp
         transition = successors.reweighted(mdp.transition, rows)
@@ -149,13 +160,18 @@ class Nature:
         """How much each outcome adds to `values`."""
         return successors.of_outcomes(self.mdp.transition, values) - values[:, None, None]
 
-    def _less_bank(self, process: Process, bank: Float[Array, "S"]) -> Process:
+    def _less_bank(self, process: Process, bank: Float[Array, "S"], banked: Array) -> Process:
         """The model with the same advantages, whose values are lower by `bank`."""
         transition, (mean, remainder, spread), discounting = process
-        flow = probabilities(transition) * self._change(bank)
+
+        def drift() -> tuple[Array, Array]:
+            flow = probabilities(transition) * self._change(bank)
+            return lanes.total(flow, 2), lanes.total(jnp.abs(flow), 2)
+
+        change, size = if_needed(banked, drift, (jnp.zeros_like(mean),) * 2)
         discount, leaked = discounting.state_discount[:, None], discounting.leak * bank[:, None]
-        remainder += discount * lanes.total(flow, 2) - leaked
-        spread += discount * lanes.total(jnp.abs(flow), 2) + jnp.abs(leaked)
+        remainder += discount * change - leaked
+        spread += discount * size + jnp.abs(leaked)
         return process._replace(rewards=Rewards(mean, remainder, spread))
 
     def _worth(self, bank: Array, rest: Array) -> Float[Array, "S #A N"]:

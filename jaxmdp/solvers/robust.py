@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from jaxmdp import inputs, policies
@@ -79,18 +80,10 @@ def _as_radius(mdp: MDP, radius: Any) -> Float[Array, "*batch #S #A"]:
 def _solve_batch(
     mdp: MDP, radius: Array, optimistic: bool, limits: newton.Limits, warm_start: Array | None
 ) -> Solution:
-    def respond(process: Process, guess: Array, spent: Array, needed: Array) -> Response:
-        rtol = limits.rtol * (1 - _NATURES_SHARE)
-        left = newton.Limits(rtol, limits.iterations - spent.astype(jnp.float32))
-        optimum = newton.settle(process, Maximum(), "auto", left, guess, needed)
-        point = FixedPoint(optimum.gain, optimum.deviation, optimum.advantages)
-        more = left.iterations > optimum.iterations.astype(jnp.float32)
-        return Response(point, optimum.iterations, more & jnp.isfinite(point.gain), optimum)
-
     def one(mdp: MDP, radius: Array, warm_start: Array | None) -> Solution:
         nature = Nature.of(mdp, radius, optimistic)
         guess = None if warm_start is None else signed(mdp, warm_start)
-        end = nature.play(respond, limits.rtol * _NATURES_SHARE, guess)
+        end = nature.play(Partial(_optimize, limits), limits.rtol * _NATURES_SHARE, guess)
         optimum = end.response.details
         cut_short = jnp.where(
             end.response.can_go_on, Status.PRECISION_LIMIT.value, Status.MAX_ITERATIONS.value
@@ -111,14 +104,26 @@ def _solve_batch(
 def _evaluate_batch(mdp: MDP, policy: Array, radius: Array, optimistic: bool) -> Array:
     def one(mdp: MDP, policy: Array, radius: Array) -> Array:
         policy, good = policies.clean(policy, mdp.terminal, mdp.available)
-
-        def respond(process: Process, guess: Array, spent: Array, needed: Array) -> Response:
-            point, _ = Equation(process, policy)._fixed_point(None)
-            return Response(point, jnp.int32(1), needed & good.all(), None)
-
+        respond = Partial(_follow, policy)
         nature = Nature.of(mdp, radius, optimistic)
         end = nature.play(respond, default_rtol(mdp.dtype) * _NATURES_SHARE, None)
         values, _ = Equation(nature.process(end.shift), policy).solve(end.point)
-        return signed(mdp, values) * nan_unless(end.settled & end.response.can_go_on)
+        return signed(mdp, values) * nan_unless(end.settled & nature.valid & good.all())
 
     return over_batch(one, len(mdp.batch_shape))(mdp, policy, radius)
+
+
+def _optimize(
+    limits: newton.Limits, process: Process, guess: Array, spent: Array, needed: Array
+) -> Response:
+    rtol = limits.rtol * (1 - _NATURES_SHARE)
+    left = newton.Limits(rtol, limits.iterations - spent.astype(jnp.float32))
+    optimum = newton.settle(process, Maximum(), "auto", left, guess, needed)
+    point = FixedPoint(optimum.gain, optimum.deviation, optimum.advantages)
+    more = left.iterations >= optimum.iterations.astype(jnp.float32) + 1
+    return Response(point, optimum.iterations, more & jnp.isfinite(point.gain), optimum)
+
+
+def _follow(policy: Array, process: Process, guess: Array, spent: Array, needed: Array) -> Response:
+    point, _ = Equation(process, policy)._fixed_point(None)
+    return Response(point, jnp.int32(1), needed, None)

@@ -160,8 +160,8 @@ def _zero_with_nan_derivatives(pomdp: POMDP) -> Float[Array, ""]:
 
 @_zero_with_nan_derivatives.defjvp
 def _nan_jvp(primals: tuple[POMDP], tangents: tuple[POMDP]) -> tuple[Array, Array]:
-    moved = [leaf for leaf in jax.tree.leaves(tangents) if leaf.dtype == primals[0].dtype]
-    return _zero_with_nan_derivatives(*primals), jnp.nan * sum(leaf.sum() for leaf in moved)
+    moved = [leaf.sum() for leaf in jax.tree.leaves(tangents) if leaf.dtype == primals[0].dtype]
+    return _zero_with_nan_derivatives(*primals), jnp.nan * jnp.stack(moved).sum()
 
 
 def _explore(pomdp: POMDP, sensor: Sensor, roots: Float[Array, "S+1 S"], count: int) -> Array:

@@ -1,6 +1,7 @@
 """Tabulating a model from a function that describes one step."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -75,20 +76,13 @@ def build(
     require_room("Successors", (*shape, 2 + outcome_rewards), jnp.result_type(float))
 
     terminal, mask = _masks(rules, terminal, action_mask, shape[:2])
-    used = mask & ~terminal[:, None]
     # Not cached by function: what `step` reads from around it may have changed.
-    table = jax.jit(lambda used: _tabulate(rules, used, shape))(used)
-    if not inputs.is_traced(table.good) and (at := inputs.first(~table.good)) is not None:
+    mdp, good = jax.jit(lambda *masks: _model(rules, shape, *masks))(terminal, mask)
+    if not inputs.is_traced(good) and (at := inputs.first(~good)) is not None:
         raise ValueError(_explain(rules, *at))
-    return MDP(
-        Successors(table.next_state, table.probability),
-        table.reward,
-        discount,
-        initial=_flat("initial", initial, grid),
-        terminal=terminal,
-        action_mask=mask & ~table.forbidden,
-        minimize=minimize,
-    )
+    # Fields given outside `jit` are checked, so their faults raise as usual.
+    initial = _flat("initial", initial, grid)
+    return mdp.replace(discount=discount, initial=initial, action_mask=mdp.action_mask)
 
 
 class _Table(NamedTuple):
@@ -201,6 +195,14 @@ def _masks(rules: _Rules, terminal: Any, mask: Any, shape: inputs.Shape) -> tupl
     return terminal, inputs.flags("action_mask", mask, True, (), shape)
 
 
+def _model(rules: _Rules, shape: inputs.Shape, terminal: Array, mask: Array) -> tuple[MDP, Array]:
+    """A model at discount 0, and which of its rows are good. Under `jit` no table is copied."""
+    table = _tabulate(rules, mask & ~terminal[:, None], shape)
+    transition, mask = Successors(table.next_state, table.probability), mask & ~table.forbidden
+    options: dict[str, Any] = {"terminal": terminal, "action_mask": mask}
+    return MDP(transition, table.reward, 0, minimize=rules.minimize, **options), table.good
+
+
 def _tabulate(rules: _Rules, used: Bool[Array, "S A"], shape: inputs.Shape) -> _Table:
     num_states, num_actions, size = shape
     acts = lanes.largest(used, 1)
@@ -213,12 +215,23 @@ def _tabulate(rules: _Rules, used: Bool[Array, "S A"], shape: inputs.Shape) -> _
         return jax.vmap(rules.row, (None, 0, 0))(stand_in, actions, used[state])
 
     entries = _CPU_CHUNK_ENTRIES if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK_ENTRIES
-    num_chunks = -(-num_states // max(1, entries // (num_actions * size)))
-    if num_chunks == 1:
+    chunk = max(1, entries // (num_actions * size))
+    if chunk >= num_states:
         return jax.vmap(rows)(jnp.arange(num_states))
-    states = jnp.arange(num_chunks * -(-num_states // num_chunks)).clip(None, num_states - 1)
-    chunks = lax.map(jax.checkpoint(jax.vmap(rows)), states.reshape(num_chunks, -1))
-    return jax.tree.map(lambda column: lax.collapse(column, 0, 2)[:num_states], chunks)
+
+    @jax.checkpoint
+    def rows_from(start: Array) -> _Table:
+        return jax.vmap(rows)(start + jnp.arange(chunk))
+
+    def add_chunk(table: _Table, start: Array) -> tuple[_Table, None]:
+        write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(write, table, rows_from(start)), None
+
+    # A short last chunk overlaps the one before it.
+    starts = jnp.arange(0, num_states, chunk).clip(None, num_states - chunk)
+    row = jax.eval_shape(rows, starts[0])
+    empty = jax.tree.map(lambda x: jnp.zeros((num_states, *x.shape), x.dtype), row)
+    return lax.scan(add_chunk, empty, starts)[0]
 
 
 def _explain(rules: _Rules, state: int, action: int) -> str:

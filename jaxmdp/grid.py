@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp import inputs
 from jaxmdp.core import lanes
+from jaxmdp.probabilities import blank
 
 # A coordinate that was clipped to an end of its axis can pass it by this many roundings.
 _END_ROUNDINGS = 4
@@ -100,9 +101,10 @@ class Grid:
         return jnp.broadcast_arrays(*(jnp.asarray(inputs.numbers("point", x)) for x in point))
 
     def _checked_corners(self, point: Any) -> Corners:
-        found = corners(self, point)
-        if not inputs.is_traced(found.inside) and (at := inputs.first(~found.inside)) is not None:
-            coordinates = tuple(x[at] for x in self._coordinates(point))
+        found = inputs.eagerly(functools.partial(corners, self), point)
+        if not inputs.is_traced(found.inside) and not np.asarray(found.inside).all():
+            at = inputs.first(~np.asarray(found.inside))
+            coordinates = [np.asarray(x)[at] for x in inputs.eagerly(self._coordinates, point)]
             raise ValueError(f"{written(coordinates)} is not on {self}.")
         return found
 
@@ -186,7 +188,7 @@ def _locate(axis: np.ndarray, x: Array) -> tuple[list[tuple[Array, Any]], Array]
     inside = (x >= values[0] - slack) & (x <= values[-1] + slack)
     if len(axis) == 1:
         return [(jnp.zeros(x.shape, jnp.int32), 1)], inside
-    x = jnp.where(inside, x, values[0])
+    x = blank(x, inside, jnp.isfinite(x))
     place = _below(values, x, len(axis) - 2)
     share = (x - values[place]) / (values[place + 1] - values[place])
     # Clipping the share outright would halve its derivative at the grid's own points.

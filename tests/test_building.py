@@ -60,10 +60,13 @@ def test_chunks_give_the_values_and_derivatives_of_plain_loops(monkeypatch, floa
     def expected(shift):
         return reference.optimum(*by_loops(parameters + shift), 0.9).sum()
 
-    value, gradient = jax.jit(jax.value_and_grad(found))(parameters)
+    differentiate = jax.jit(jax.value_and_grad(found))
+    value, gradient = differentiate(parameters)
     assert_allclose(value, expected(0), rtol=1e-10)
     slopes = [(expected(h) - expected(-h)) / 2e-6 for h in 1e-6 * np.eye(3)]
     assert_allclose(gradient, slopes, rtol=1e-6)
+    off_the_grid = parameters * [-1, 1, 1]
+    assert np.isnan(np.hstack(differentiate(off_the_grid))).all()
 
 
 def test_outcome_rewards_and_a_bad_member_of_a_batch():
@@ -139,7 +142,7 @@ def test_slopes_at_the_points_of_a_grid_are_one_sided():
         (lambda: Grid([1.0, 1 + 1e-12]), "in float32"),
         (lambda: Grid(3, 0), "axis 1 is 0"),
         (lambda: Grid(*[100] * 5), "too many"),
-        (lambda: Grid(3, 2).index((1, 2)), r"\(1, 2\) is not on Grid\(0..2 x 0..1\)"),
+        (jax.jit(lambda: Grid(3, 2).index((1, 2))), r"\(1, 2\) is not on Grid\(0..2 x 0..1\)"),
         (lambda: Grid(3, 2).point(6), "index is 6"),
     ],
 )

@@ -117,6 +117,7 @@ def test_rows_from_a_data_frame():
         (("Low", "jump", "low", 1, 0), "'low' and 'Low' may be one state or two"),
         (("1.0", "jump", "low", 1, 0), "1 and '1.0' may be one state or two"),
         (("low", "jump", np.nan, 1, 0), "Row 6.*has no next_state"),
+        ((("low", np.nan), "jump", "low", 1, 0), "Row 6.*has no state"),
         (("low", "jump", "low", 1, np.nan), "Row 6.*has no reward"),
         (("low", "jump", "low", "0,5", 0), "probability is '0,5'"),
         (("low", "jump", "low", -0.5, 0), "probability is -0.5"),

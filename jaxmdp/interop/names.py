@@ -33,6 +33,8 @@ def tidy(name: Any) -> Any:
 
 def is_blank(cell: Any) -> bool:
     """Whether a `tidy` cell is empty. `str` makes a NaN into "nan"."""
+    if isinstance(cell, tuple):
+        return any(isinstance(part, float) and part != part for part in cell)
     try:
         return cell is None or bool(cell != cell) or cell in ("", "nan")
     except TypeError:  # pandas' NA has no truth value

@@ -413,7 +413,9 @@ def stack(models: Iterable[MDP]) -> MDP:
 
     def join(*leaves: Array) -> Array:
         # Compiling a concatenation of thousands of operands takes far longer than copying them.
-        return jnp.stack(leaves) if inputs.is_traced(leaves) else jax.device_put(np.stack(leaves))
+        if inputs.is_traced(leaves) or not all(leaf.is_fully_replicated for leaf in leaves):
+            return jnp.stack(leaves)
+        return jax.device_put(np.stack(leaves))
 
     joined = jax.tree.map(join, *map(like_the_rest, models))
     known = not any(map(may_be_undiscounted, models))

@@ -14,7 +14,7 @@ from jaxmdp import inputs, policies
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.sampling import Behaviour, Dynamics, Lottery, Move, entry, one_move, paid, tickets
 from jaxmdp.core.sharding import varying_like
-from jaxmdp.inputs import nan_unless
+from jaxmdp.inputs import nan_unless, on_host
 from jaxmdp.keys import as_keys, in_range, indices, over_keys
 from jaxmdp.model import MDP, require_model
 
@@ -207,7 +207,7 @@ def step(key: PRNGKeyArray, mdp: MDP, state: Any, action: Any) -> Step:
     state = indices("state", state, mdp.num_states, key.shape)
     action = indices("action", action, None, key.shape)
     if not inputs.is_traced(state, action, mdp.terminal, mdp.action_mask):
-        _require_available(mdp, np.asarray(state), np.asarray(action))
+        _require_available(mdp, on_host(state), on_host(action))
     return _step(key, state, action, mdp)
 
 
@@ -216,7 +216,7 @@ def _require_available(mdp: MDP, state: np.ndarray, action: np.ndarray) -> None:
         available = mdp.action_mask if inputs.is_traced(mdp._action_reward) else mdp.available
     row = (*np.indices(mdp.batch_shape), state)
     safe = action.clip(0, mdp.num_actions - 1)
-    allowed = np.asarray(mdp.terminal)[row] | (np.asarray(available)[*row, safe] & (safe == action))
+    allowed = on_host(mdp.terminal)[row] | (on_host(available)[*row, safe] & (safe == action))
     if (index := inputs.first(~allowed)) is not None:
         raise ValueError(
             f"{inputs.subscript('action', index)} is {action[index]}, which is not available in "

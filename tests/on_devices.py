@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -147,25 +148,33 @@ def successors_by_state():
     assert 0 < exchanged <= reward.size
 
 
+def a_gradient_outside_jit_on_explicit_axes():
+    (transition,), (reward,) = batch_of(1, 4)
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        mdp = MDP(jax.device_put(transition, P("x")), reward, DISCOUNT)
+        actions = np.zeros(4, int)
+        found = jax.grad(lambda x: jaxmdp.evaluate(mdp.replace(discount=x), actions).sum())(
+            DISCOUNT
+        )
+    visits = reference.visits(transition, DISCOUNT, actions)
+    assert_allclose(found, (visits @ transition[:, 0] @ visits @ reward[:, 0]).sum(), rtol=1e-4)
+
+
 def two_processes():
-    """Each process brings its own half of the batch."""
-    sharding = NamedSharding(make_mesh(AxisType.Explicit), P("x"))
-    transition, reward = batch_of(8, 4)
-
-    def spread(array):
-        own = np.split(array, 2)[jax.process_index()]
-        return jax.make_array_from_process_local_data(sharding, own)
-
-    mdps = MDP(spread(transition), spread(reward), DISCOUNT)
-    assert "batch (8,)" in repr(mdps)
-    solution = jaxmdp.solve(mdps)
-    assert not solution.values.is_fully_addressable
-    require_optimal(solution.values, transition, reward)
+    """Runs the first script of the manual's page."""
+    page = (Path(__file__).parent.parent / "docs" / "devices.md").read_text(encoding="utf-8")
+    script = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], script)
+    mdps, values = script["mdps"], script["solution"].values
+    transition, reward = on_host(script["transition"]).copy(), on_host(script["reward"])
+    assert "batch (64,)" in repr(mdps)
+    assert not values.is_fully_addressable
+    require_optimal(values, transition, reward)
 
     # Every process hears of a fault, whichever holds it.
-    transition[6, 1, 0] *= 2
-    with pytest.raises(ValueError, match=r"transition\[6, 1, 0\] sums to 2"):
-        mdps.replace(transition=spread(transition))
+    transition[60, 1, 0] *= 2
+    with pytest.raises(ValueError, match=r"transition\[60, 1, 0\] sums to 2"):
+        mdps.replace(transition=jax.device_put(transition, script["sharding"]))
 
 
 if __name__ == "__main__":
@@ -181,3 +190,4 @@ if __name__ == "__main__":
         one_model_and_many_policies_inside_shard_map()
         a_dense_model_by_state()
         successors_by_state()
+        a_gradient_outside_jit_on_explicit_axes()

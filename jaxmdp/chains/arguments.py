@@ -44,9 +44,9 @@ def require_rows(name: str, rows: Array, known_good: Any = False) -> None:
     if inputs.is_traced(rows) or (not inputs.is_traced(known_good) and known_good):
         return
     with jax.ensure_compile_time_eval():
-        index = inputs.first(~np.asarray(normalize(rows)[1]))
+        index = inputs.first(~inputs.on_host(normalize(rows)[1]))
     if index is not None:
-        given, hint = np.asarray(rows), None
+        given, hint = inputs.on_host(rows), None
         columns = given[index[:-1]].sum(0, np.float64)
         if name == "transition" and (np.abs(columns - 1) <= sum_tolerance(len(columns))).all():
             hint = (

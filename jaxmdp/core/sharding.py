@@ -61,10 +61,6 @@ def _in_types(leaves: Sequence[Array]) -> list[NamedSharding]:
     return [jax.typeof(leaf).sharding for leaf in leaves]
 
 
-def _is_explicit(tree: Any) -> bool:
-    return any(any(sharding.spec) for sharding in _in_types(jax.tree.leaves(tree)))
-
-
 class _Division(NamedTuple):
     """How the arguments of a kernel are shared out. The first holds the transitions."""
 
@@ -107,13 +103,13 @@ def per_device(function: Callable[..., T], args: Any, rank: int, by_state: bool)
     mesh = _mesh_of(args)
     if mesh.manual_axes:
         return unchecked(function, *args)
-    if jax.device_count() == 1 or not (rank or by_state):
-        return function(*args)
     partitioned = functools.partial(_when_compiled, function, rank, by_state)
-    if not _is_explicit(args):
-        return partitioned(*args)
+    shardings = _in_types(jax.tree.leaves(args))
+    if not any(any(sharding.spec) for sharding in shardings):
+        may_be_divided = jax.device_count() > 1 and (rank > 0 or by_state)
+        return partitioned(*args) if may_be_divided else function(*args)
 
-    division = _Division.of(mesh, args, _in_types(jax.tree.leaves(args)), rank, by_state)
+    division = _Division.of(mesh, args, shardings, rank, by_state)
     if mesh.auto_axes:
         return _automatic(partitioned, division.output)(*args)
     run = functools.partial(division.run, function)
@@ -135,8 +131,8 @@ def _when_compiled(function: Callable[..., T], rank: int, by_state: bool, *args:
         division = _Division.of(mesh, shapes, shardings, rank, by_state)
 
         def run(*shards: Any) -> T:
-            # The compiler calls this, perhaps from outside the caller's context.
-            with jax.enable_x64(float64):
+            # The compiler calls this in a context of its own, and the shards are on no mesh.
+            with jax.enable_x64(float64), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
                 return division.run(function, *shards)
 
         return mesh, run, jax.tree.map(lambda _: division.output, results), division.inputs(shapes)
@@ -177,8 +173,13 @@ def mapped(function: Callable[..., T], rank: int, *args: Any) -> T:
     axes = _batch_axes(leaves, shardings, rank)
     batch = _on(mesh, axes)
     within_members = any(any(tuple(sharding.spec)[rank:]) for sharding in shardings)
-    if within_members or not any(axes) or not mesh.are_all_axes_explicit:
-        return _automatic(function, batch)(*args)
+    if within_members or mesh.auto_axes or not any(axes):
+        automatic = _automatic(function, batch)
+        if jax.device_count() == 1:
+            return automatic(*args)
+        # Values saved for a backward pass would be on a second mesh, which one program cannot mix
+        # with the first if it is partitioned while compiling. So they are computed again.
+        return jax.checkpoint(automatic, prevent_cse=False)(*args)
     return _by_shards(function, args, jax.tree.map(lambda _: batch, args), batch)
 
 

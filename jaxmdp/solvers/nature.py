@@ -24,11 +24,13 @@ from jaxmdp.core.gate import for_any_member, if_needed, only_if_needed
 from jaxmdp.core.implicit import FixedPoint
 from jaxmdp.core.process import Process, Rewards
 from jaxmdp.core.successors import Successors, probabilities
+from jaxmdp.core.transitions import expectation
 from jaxmdp.model import MDP, as_process, signed
 
 # Good news may travel one state a round. This many more rounds mean that rounding is in the way.
 _SPARE_ROUNDS = 50
 _MAX_DEPOSITS = 3
+_FIRST_SWEEPS = 3
 
 
 class Response(NamedTuple):
@@ -83,7 +85,8 @@ class Nature:
         """Alternates with `respond(process, guess, iterations so far, needed)` until settled."""
         self, respond, rtol, guess = lax.stop_gradient((self, respond, rtol, guess))
         zeros, count = jnp.zeros_like(self.mdp.initial), jnp.zeros_like(self.valid, jnp.int32)
-        rows, guess = probabilities(self.mdp.transition), zeros if guess is None else guess
+        guess = self._rough_values() if guess is None else guess
+        _, rows, _ = self._reply(zeros, guess)
         start = _Round(rows, zeros, guess, self.valid, count, count, count, None)
 
         def unfinished(state: _Round) -> Array:
@@ -111,12 +114,10 @@ class Nature:
         leak, eps = process.discounting.leak, jnp.finfo(mdp.dtype).eps
         tolerance = rtol * lanes.peak(gain + leak * (bank + rest))
 
-        nominal, worth = probabilities(mdp.transition), self._worth(bank, rest)
-        shift = Shift.of(nominal, self.budget, self._ranks(bank, rest, worth))
-        reply = lanes.stored(shift.apply(nominal, self.budget))
+        shift, reply, worth = self._reply(bank, rest)
         terms = (state.rows - reply) * worth
         regret = self.sign * lanes.total(terms, 2)
-        noise = rounding_factor(nominal.shape[2]) * eps * lanes.total(jnp.abs(terms), 2)
+        noise = rounding_factor(reply.shape[2]) * eps * lanes.total(jnp.abs(terms), 2)
         # Outcomes that differ by less than the rounding of `rest` may be in the wrong order.
         blur = 4 * eps * lanes.peak(rest) * self.budget.max()
 
@@ -139,6 +140,22 @@ class Nature:
             iterations=iterations,
             ending=Ending(shift, point, response, iterations, settled, error_bound),
         )
+
+    def _reply(self, bank: Array, rest: Array) -> tuple[Shift, Array, Array]:
+        """The best shift against values `bank + rest`, its rows, and each outcome's worth."""
+        nominal, worth = probabilities(self.mdp.transition), self._worth(bank, rest)
+        shift = Shift.of(nominal, self.budget, self._ranks(bank, rest, worth))
+        return shift, lanes.stored(shift.apply(nominal, self.budget)), worth
+
+    def _rough_values(self) -> Float[Array, "S"]:
+        """A few sweeps of the model as given, which put most states in the right order."""
+        transition, rewards, discounting = as_process(self.mdp)
+
+        def sweep(_: Array, values: Array) -> Array:
+            future = discounting.state_discount[:, None] * expectation(transition, values)
+            return lanes.best(rewards.mean + future)
+
+        return lax.fori_loop(0, _FIRST_SWEEPS, sweep, lanes.best(rewards.mean))
 
     def _rounding_of_rows(self, end: Ending) -> Float[Array, ""]:
         """How far the values can move through rounding in the probability that is shifted."""

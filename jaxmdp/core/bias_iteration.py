@@ -21,7 +21,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmdp.core import lanes
 from jaxmdp.core.expansion import Expansion, LongRun, Term, summarise
 from jaxmdp.core.process import Rewards, default_rtol
-from jaxmdp.core.transitions import Transitions
+from jaxmdp.core.transitions import Transitions, matrix_free
 
 _GAIN, _BIAS, _DELAY = range(3)
 # A lane's phase is 0 outside trials, then the number of bold steps, and at last this.
@@ -105,6 +105,8 @@ def _compare(expansion: Expansion, others: Bool[Array, "S A L"], search: _Search
         bias = jnp.where(frozen, search.optimum.long_run.bias, term.values)
         size = jnp.abs(bias) + value_noise / expansion.rounding
         delay = jnp.broadcast_arrays(-bias[:, None], size[:, None], leads)[:2]
+        failed = (state.rivals & jnp.isnan(leads + noise)).any((0, 1))
+        failed |= doubtful.any((0, 1)) & ~expansion.settled(term)
         venture = lanes.largest(ahead, 1) & ~last & (state.bold == actions)
         return _Comparison(
             depth=depth + 1,
@@ -113,7 +115,7 @@ def _compare(expansion: Expansion, others: Bool[Array, "S A L"], search: _Search
             firm=jnp.where(clear & ~last & (state.firm == actions), best, state.firm),
             bold=jnp.where(venture, slight, state.bold),
             exploring=jnp.where(clear & last, best, actions),
-            unresolved=state.unresolved | (doubtful.any((0, 1)) & ~expansion.settled(term)),
+            unresolved=state.unresolved | failed,
             gain_gaps=jnp.where((depth == _GAIN) & ~rivals & others, leads, state.gain_gaps),
             bias=lanes.select(depth == _BIAS, term, state.bias),
             tied=jnp.where(depth == _BIAS, rivals, state.tied),
@@ -162,7 +164,7 @@ def _describe(expansion: Expansion, found: _Comparison, fixed: Bool[Array, "S A 
     error = expansion.error_bound(expansion.step_error(bias) + hidden)
     time = structure.steps()
     nearer = expansion.transitions.expect(time) < (1 - expansion.rounding) * time[:, None]
-    sound = jnp.isfinite(long_run.bias).all(0) & ~found.unresolved
+    sound = (jnp.isfinite(long_run.bias) & ~jnp.isnan(error)).all(0) & ~found.unresolved
     return Optimum(
         long_run=long_run,
         actions=expansion.policy,
@@ -192,6 +194,9 @@ def _advance(search: _Search, expansion: Expansion, found: _Comparison, seen: Op
     fell = (~keeps_gain | (bias < search.best_bias - _tolerance(expansion, found.bias))).any(0)
     seen = seen._replace(accurate=seen.accurate & ~(fell & _differs(found.firm, actions)))
     optimum = lanes.select(trial, search.optimum, seen)
+    if matrix_free(expansion.transitions):
+        # Iterative solves give up long before the float range does, on trials that may be better.
+        optimum = optimum._replace(accurate=optimum.accurate & ~jnp.isnan(bias).any(0))
     first_exploring = jnp.where(trial, search.first_exploring, found.exploring)
     explored = jnp.where(exploring, found.exploring, first_exploring)
 

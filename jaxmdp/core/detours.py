@@ -4,25 +4,20 @@ An action may tie with the best and yet only postpone it. Such an action is opti
 policy can pass through its state and leave for good, to loop elsewhere on *lasting* actions.
 """
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
 from jaxmdp.core import graph, lanes
+from jaxmdp.core.listed import Listed
 from jaxmdp.core.products import matmul
+from jaxmdp.core.propagation import fixed_point
 from jaxmdp.core.structure import dense
 from jaxmdp.core.transitions import Transitions
 
-
-def _fixed_point(update: Callable[[Array], Array], start: Array) -> Array:
-    def step(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        updated = update(carry[0])
-        return updated, (updated != carry[0]).any()
-
-    return lax.while_loop(lambda carry: carry[1], step, (start, jnp.bool_(True)))[0]
+# A large table is searched for one state at a time, until this many entries have been read.
+_SEARCH_ENTRIES = 2**30
 
 
 def escaping(
@@ -30,15 +25,19 @@ def escaping(
     terminal: Bool[Array, "S L"],
     tied: Bool[Array, "S A L"],
     lasting: Bool[Array, "S A L"],
+    doubtful: Bool[Array, "S L"],
     *,
     num_lanes: int,
 ) -> Bool[Array, "S A L"]:
     """The actions after which tied ones can reach a lasting loop without coming back.
 
-    Sets of states are held as `[L, state, avoided]`, one for each state that is to be avoided.
+    Only `doubtful` states need an answer. Sets of states are held as `[L, state, avoided]`, one for
+    each state that is to be avoided.
     """
     num_states, num_actions, _ = tied.shape
     tied, lasting = lanes.widen((tied, lasting), num_lanes)
+    if isinstance(transitions, Listed) and transitions.matrix_free:
+        return _state_by_state(transitions, terminal, tied, lasting, doubtful)
     itself = jnp.eye(num_states, dtype=bool)
     each_action = jnp.arange(num_actions)
     dtype = next(x.dtype for x in jax.tree.leaves(transitions) if x.dtype.kind == "f")
@@ -65,8 +64,35 @@ def escaping(
     steps = edges(lasting)
     reach = jnp.moveaxis(graph.closure(jnp.moveaxis(steps, 0, -1)), -1, 0)
     looping = (steps & reach.mT).any(2, keepdims=True)
-    refuge = _fixed_point(self_contained, (looping | ~reach) & ~itself)
+    refuge, _ = fixed_point(self_contained, (looping | ~reach) & ~itself)
     steps = edges(tied)
-    safe = _fixed_point(lambda states: (states | can_enter(steps, states)) & ~itself, refuge)
+    safe, _ = fixed_point(lambda states: (states | can_enter(steps, states)) & ~itself, refuge)
     escapes = lax.map(lambda action: (edges(tied & only(action)) & safe.mT).any(2), each_action)
     return escapes.transpose(2, 0, 1)
+
+
+def _state_by_state(
+    transitions: Listed, terminal: Array, tied: Array, lasting: Array, doubtful: Array
+) -> Bool[Array, "S A L"]:
+    """`escaping` with no matrix. States that the search has no time for get no action."""
+    states = lax.broadcasted_iota(jnp.int32, (len(tied), 1), 0)
+    max_passes = _SEARCH_ENTRIES // (tied[..., 0].size * transitions.num_terms)
+
+    def can_enter(states: Bool[Array, "S L"]) -> Bool[Array, "S A L"]:
+        return transitions.expect(states.astype(transitions.tables.dtype)) > 0
+
+    def self_contained(kept: Array) -> Array:
+        return kept & (terminal | lanes.largest(lasting & ~can_enter(~kept), 1))
+
+    def settle_next(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        escapes, waiting, passes = carry
+        others = states != lax.argmax(waiting, 0, jnp.int32)
+        refuge, shrinking = fixed_point(self_contained, others)
+        safe, growing = fixed_point(
+            lambda safe: safe | (others & lanes.largest(tied & can_enter(safe), 1)), refuge
+        )
+        escapes |= (waiting & ~others)[:, None] & tied & can_enter(safe)
+        return escapes, waiting & others, passes + shrinking + growing
+
+    start = jnp.zeros_like(tied), lanes.widen(doubtful, tied.shape[2]), jnp.int32(0)
+    return lax.while_loop(lambda c: c[1].any() & (c[2] < max_passes), settle_next, start)[0]

@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float
 from jaxmdp.core import lanes
 from jaxmdp.core.estimate import rounding_factor
 from jaxmdp.core.process import Rewards
+from jaxmdp.core.sparse_structure import SparseStructure
 from jaxmdp.core.structure import Structure, analyse
 from jaxmdp.core.transitions import Transitions
 
@@ -24,6 +25,8 @@ from jaxmdp.core.transitions import Transitions
 _MAX_ROUNDS = 12
 # Errors with equal signs, and three sets with random ones, which are rarely all small by chance.
 _NUM_PROBES = 4
+# The signs are compiled in, so they repeat after this many states.
+_PROBE_LENGTH = 8191
 
 
 class Term(NamedTuple):
@@ -48,9 +51,13 @@ class Gain(NamedTuple):
 
 
 def _gain(
-    structure: Structure, policy: Array, rewards: Rewards, level: Array, bonus: Array | None
+    structure: Structure | SparseStructure,
+    policy: Array,
+    rewards: Rewards,
+    level: Array,
+    bonus: Array | None,
 ) -> Gain:
-    rounding = rounding_factor(len(policy)) * jnp.finfo(level.dtype).eps
+    rounding = rounding_factor(structure.num_terms) * jnp.finfo(level.dtype).eps
     reward = jnp.where(jnp.isneginf(rewards.mean), 0, rewards.minus(level))
     size = jnp.abs(reward) + rewards.spread
     if bonus is not None:
@@ -62,14 +69,12 @@ def _gain(
 
     # Classes are cleared first, so that one that cancels cannot hide a rarely reached other.
     earning = jnp.abs(level + centred) > rounding * scale
-    values = structure.at_anchor(jnp.where(earning, level + centred, 0))
-    error = rounding * structure.at_anchor(jnp.where(earning, jnp.abs(level) + scale, 0))
-    values = jnp.where(jnp.abs(values) > error, values, 0)
-
-    agrees = jnp.abs(centred[:, None] - centred) <= rounding * (scale[:, None] + scale)
-    agrees &= structure.anchors[:, None]
-    merged = lanes.largest(jnp.where(agrees, centred[:, None], -jnp.inf), 0)
-    merged = jnp.where(jnp.isneginf(merged), centred, merged)
+    values, error = structure.mean_gain(
+        jnp.where(earning, level + centred, 0),
+        jnp.where(earning, rounding * (jnp.abs(level) + scale), 0),
+    )
+    values = jnp.where(jnp.abs(values) <= error, 0, values)
+    merged = structure.merge(centred, rounding * scale)
 
     # A long wait for a class that cancels must not add up that class's rounding.
     possible = structure.recurrent | (error > 0)
@@ -85,7 +90,7 @@ class Expansion(NamedTuple):
     transitions: Transitions
     terminal: Bool[Array, "S L"]
     policy: Array
-    structure: Structure
+    structure: Structure | SparseStructure
     gain: Gain
 
     @classmethod
@@ -109,7 +114,7 @@ class Expansion(NamedTuple):
 
     @property
     def rounding(self) -> float:
-        return rounding_factor(len(self.terminal)) * self.eps
+        return rounding_factor(self.structure.num_terms) * self.eps
 
     def mean(self, table: Float[Array, "S A L"]) -> Float[Array, "S L"]:
         return lanes.under(self.policy, table)
@@ -188,11 +193,12 @@ class Expansion(NamedTuple):
         step_error = self.step_error(term)
         unresolved = step_error + self.rounding * jnp.abs(term.values)
         local = self.rounding * term.size + jnp.where(self.settled(term), 0, unresolved)[:, None]
-        signs = np.random.default_rng(0).uniform(-2, 2, (_NUM_PROBES, len(step_error), 1))
+        length = min(len(step_error), _PROBE_LENGTH)
+        signs = np.random.default_rng(0).uniform(-2, 2, (_NUM_PROBES, length, 1))
         signs[0] = 1
 
         def probe(index: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-            sign = jnp.asarray(signs, local.dtype)[index]
+            sign = jnp.resize(jnp.asarray(signs, local.dtype)[index], (len(step_error), 1))
             mean, values = self.split(sign * step_error)
             moved = jnp.abs(self.drift(values)[0]) + jnp.abs(mean)[:, None]
             return jnp.maximum(found[0], moved), jnp.maximum(found[1], jnp.abs(values))
@@ -208,7 +214,7 @@ class Expansion(NamedTuple):
         """The gain after each action less the policy's, or 0 where rounding could explain that."""
         term = self.refine(self.gain.as_term())
         leads = self.leads(term)
-        return jnp.where(jnp.abs(leads) > self.noise(term, leads != 0)[0], leads, 0)
+        return jnp.where(jnp.abs(leads) <= self.noise(term, leads != 0)[0], 0, leads)
 
 
 class LongRun(NamedTuple):
@@ -238,7 +244,7 @@ def summarise(expansion: Expansion, bias: Term, gain_gaps: Array) -> LongRun:
     transitions, _, _, structure, gain = expansion
     ahead = transitions.expect(gain.values)
     possible = (jnp.abs(ahead) > transitions.expect(gain.error)) & ~expansion.terminal[:, None]
-    lost = structure.out_of_range().any(0)
+    lost = (structure.out_of_range() | jnp.isnan(gain.values + bias.values)).any(0)
     return LongRun(
         gain=jnp.where(lost, jnp.nan, gain.values),
         gain_error=gain.error,

@@ -21,7 +21,7 @@ _FIRST_ROUND = 32
 # A Krylov step takes about as long as this many sweeps.
 _SWEEPS_PER_STEP = 4
 # Below discount 1, sweeps alone finish in time. At 1, a chain may take for ever to end.
-_LAST_ROUND = 2**18
+LAST_ROUND = 2**18
 
 
 class Jumps(Protocol):
@@ -61,12 +61,18 @@ class _Jumps(NamedTuple):
 
 
 def solve(
-    chain: Successors, discounting: Discounting, vector: Float[Array, "S"], transpose: bool
+    chain: Successors,
+    discounting: Discounting,
+    vector: Float[Array, "S"],
+    transpose: bool,
+    last_round: Array | int = LAST_ROUND,
 ) -> Float[Array, "S"]:
-    return iterate(_Jumps.of(chain, discounting), vector, transpose)
+    return iterate(_Jumps.of(chain, discounting), vector, transpose, last_round)
 
 
-def iterate(jumps: Jumps, vector: Float[Array, "S"], transpose: bool) -> Float[Array, "S"]:
+def iterate(
+    jumps: Jumps, vector: Float[Array, "S"], transpose: bool, last_round: Array | int = LAST_ROUND
+) -> Float[Array, "S"]:
     source = vector if transpose else vector / jumps.diagonal
 
     def size(residual: Array) -> Array:
@@ -100,7 +106,7 @@ def iterate(jumps: Jumps, vector: Float[Array, "S"], transpose: bool) -> Float[A
 
     def unfinished(carry: tuple[Array, Array, Array]) -> Array:
         solution, residual, length = carry
-        return (excess(solution, residual) > 1) & (length <= _LAST_ROUND)
+        return (excess(solution, residual) > 1) & (length <= last_round)
 
     start = jnp.zeros_like(source), source, jnp.int32(_FIRST_ROUND)
     solution, residual, _ = lax.while_loop(unfinished, one_round, start)

@@ -178,11 +178,11 @@ def _stopped(system: System, closed: Bool[Array, "S"]) -> Discounting:
 def occupancy(system: System, start: Float[Array, "S"]) -> Float[Array, "S A"]:
     """Visits to each state and action, which are infinite in the closed classes reached."""
     applies, none = system.discounting.leak == 0, jnp.zeros(start.shape, bool)
-    possible = start > 0
+    terminal = system.discounting.terminal
 
     def endless_and_closed() -> tuple[Array, Array]:
-        endless, closed = _classes(system)
-        return (endless & possible[:, None]).any(0), closed
+        reached, closed = Chain(system.transition, system.policy, terminal).reached(start > 0)
+        return reached & closed & ~terminal, closed
 
     endless, closed = if_needed(applies, endless_and_closed, (none, none))
     discounting = _with_limit(_stopped(system, closed), Limit(applies, closed, None, None))

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxmdp.core import graph, lanes, mixing, reduction
+from jaxmdp.core import graph, lanes, mixing, propagation, reduction
 from jaxmdp.core.batching import scheduled
 from jaxmdp.core.implicit import Equation
 from jaxmdp.core.linear import System
+from jaxmdp.core.listed import Listed
 from jaxmdp.core.process import Discounting
 from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
 from jaxmdp.core.sharding import varying_like
@@ -34,6 +35,10 @@ class Chain(NamedTuple):
     def classes(self) -> tuple[Bool[Array, "S S"], Bool[Array, "S"]]:
         """Which states (columns) each state can reach, itself included, and which recur."""
         return _classes(*lax.stop_gradient(self))
+
+    def reached(self, start: Bool[Array, "S"]) -> tuple[Bool[Array, "S"], Bool[Array, "S"]]:
+        """Which states can be reached from those in `start`, and which recur."""
+        return _reached(*lax.stop_gradient(self), start)
 
     def step(self, vector: Float[Array, "S"], transpose: bool = False) -> Float[Array, "S"]:
         """`P @ vector`."""
@@ -79,6 +84,18 @@ def _classes(
 ) -> tuple[Array, Array]:
     reach = graph.closure(dense(transitions.under(policy), terminal) > 0)
     return reach, graph.recurrent(reach)
+
+
+@scheduled
+def _reached(
+    transitions: Transitions, policy: Array, terminal: Array, start: Array, *, num_lanes: int
+) -> tuple[Array, Array]:
+    chain = transitions.under(policy)
+    if isinstance(chain, Listed) and chain.matrix_free:
+        moves = propagation.moves(chain, terminal)
+        return propagation.reached(moves, start)[0], propagation.classes(moves).recurrent
+    reach = graph.closure(dense(chain, terminal) > 0)
+    return lanes.largest(reach & start[:, None], 0), graph.recurrent(reach)
 
 
 def _expand(

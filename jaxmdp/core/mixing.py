@@ -11,8 +11,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
+from jaxmdp.core.listed import Listed
 from jaxmdp.core.process import default_rtol
-from jaxmdp.core.transitions import OnChip, Stacked, Transitions
+from jaxmdp.core.transitions import OnChip, Stacked, Transitions, matrix_free
 
 _SWEEPS_PER_CHECK = 2
 # Converging within this many sweeps also limits how far they can magnify rounding.
@@ -21,7 +22,7 @@ _MAX_SWEEPS = 100
 
 def pays(chain: Transitions) -> bool:
     """Whether sweeps can be much cheaper than inverting the chain."""
-    return isinstance(chain, Stacked) and not isinstance(chain, OnChip)
+    return matrix_free(chain) or (isinstance(chain, Stacked) and not isinstance(chain, OnChip))
 
 
 class Faded(NamedTuple):
@@ -58,10 +59,11 @@ def fade(
     return lax.while_loop(lambda state: state.going.any(), sweep, centred(start, vector))
 
 
-def forgets(chain: Stacked, wanted: Bool[Array, "L"]) -> Bool[Array, "L"]:
+def forgets(chain: Stacked | Listed, wanted: Bool[Array, "L"]) -> Bool[Array, "L"]:
     """Whether every start soon gives a busy state about the same probability."""
-    num_states, num_lanes = chain.rows.shape[1], len(wanted)
-    inflow = chain.push(jnp.ones((num_states, num_lanes), chain.rows.dtype))
+    rows = chain.tables.probability if isinstance(chain, Listed) else chain.rows
+    num_states = rows.shape[1]
+    inflow = chain.push(jnp.ones((num_states, len(wanted)), rows.dtype))
     busiest = (jnp.arange(num_states)[:, None] == inflow.argmax(0)).astype(inflow.dtype)
     faded = fade(chain, busiest, jnp.where(wanted, 0, jnp.inf), rtol=0.5)
     # Centring leaves rounding in the level, so one near 0 may belong to a state that is left.

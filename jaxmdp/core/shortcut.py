@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes, mixing
 from jaxmdp.core.estimate import rounding_factor
+from jaxmdp.core.listed import Listed
 from jaxmdp.core.process import Rewards, default_rtol
 from jaxmdp.core.structure import analyse
 from jaxmdp.core.transitions import Stacked, Transitions
@@ -30,7 +31,9 @@ def _by_inverse(chain: Transitions, terminal: Array, reward: Float[Array, "S L"]
     return _Evaluation(gain[0], bias, -structure.split(bias)[1], horizon)
 
 
-def _by_sweeps(chain: Stacked, terminal: Array, reward: Array, guess: Array) -> _Evaluation:
+def _by_sweeps(
+    chain: Stacked | Listed, terminal: Array, reward: Array, guess: Array
+) -> _Evaluation:
     mixes = mixing.forgets(chain, lanes.widen(~terminal.any(0), lanes.count(guess)))
     goal = jnp.where(mixes, default_rtol(guess.dtype) / 32 * jnp.ptp(guess, 0), jnp.inf)
     residual = mixing.fade(chain, reward + chain.expect(guess)[:, 0] - guess, goal)
@@ -58,7 +61,7 @@ def confirm(
     level = lanes.nearest_zero(*lanes.extremes(lanes.under(actions, rewards.mean)))
     table = rewards.minus(level)
     chain, reward = lanes.stored((transitions.under(actions), lanes.under(actions, table)))
-    if isinstance(chain, Stacked) and mixing.pays(chain):
+    if isinstance(chain, Stacked | Listed) and mixing.pays(chain):
         found = _by_sweeps(chain, terminal, reward, lanes.widen(guess, num_lanes))
     else:
         found = _by_inverse(chain, terminal, reward)
@@ -66,7 +69,7 @@ def confirm(
     eps, rtol = jnp.finfo(reward.dtype).eps, default_rtol(reward.dtype)
     spread = jnp.broadcast_to(rewards.spread, table.shape)
     scale, size = lanes.peak(found.bias), lanes.peak(jnp.abs(reward) + lanes.under(actions, spread))
-    rounding = rounding_factor(len(reward)) * eps
+    rounding = rounding_factor(chain.num_terms) * eps
     advantages = (table - found.gain) + transitions.expect(found.bias) - found.bias[:, None]
     chosen = lanes.choices(actions, table.shape[1]) | terminal[:, None]
     margin = 4 * eps * found.horizon * (size + scale) + rtol / 4 * scale + rounding * spread

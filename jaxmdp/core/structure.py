@@ -11,10 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxmdp.core import graph, lanes
+from jaxmdp.core import graph, lanes, sparse_structure
 from jaxmdp.core.factors import Inverse
 from jaxmdp.core.listed import Listed
 from jaxmdp.core.process import Discounting
+from jaxmdp.core.sparse_structure import SparseStructure
 from jaxmdp.core.split import Split
 from jaxmdp.core.transitions import Interleaved, Stacked, Transitions
 
@@ -62,6 +63,11 @@ class Structure(NamedTuple):
     absorption: Matrix  # the probability of each anchor's class, in that anchor's column
     stationary: Float[Array, "S L"]  # sums to 1 over each closed class
 
+    @property
+    def num_terms(self) -> int:
+        """The length of a sum that rounds as much as these results."""
+        return len(self.anchors)
+
     def limit(self, vector: Float[Array, "S L"], transpose: bool = False) -> Float[Array, "S L"]:
         """`P* @ vector`. States that can end in just one class get exactly the same number."""
         if transpose:
@@ -71,6 +77,17 @@ class Structure(NamedTuple):
     def at_anchor(self, vector: Float[Array, "S L"]) -> Float[Array, "S L"]:
         """The expected entry of `vector` at the first anchor."""
         return _times(self.absorption, vector)
+
+    def mean_gain(self, gain: Array, error: Array) -> tuple[Array, Array]:
+        """`at_anchor` of gains that exceed their errors or are 0, and of those errors."""
+        return self.at_anchor(gain), self.at_anchor(error)
+
+    def merge(self, vector: Float[Array, "S L"], error: Float[Array, "S L"]) -> Array:
+        """Replaces each entry by the largest at an anchor that agrees with it within the errors."""
+        agrees = jnp.abs(vector[:, None] - vector) <= error[:, None] + error
+        agrees &= self.anchors[:, None]
+        merged = lanes.largest(jnp.where(agrees, vector[:, None], -jnp.inf), 0)
+        return jnp.where(jnp.isneginf(merged), vector, merged)
 
     def until_anchor(self, vector: Float[Array, "S L"], transpose: bool = False) -> Array:
         """The expected sum of `vector` over the states visited before an anchor."""
@@ -104,7 +121,9 @@ def _class_totals(absorption: Matrix, mass: Float[Array, "S L"]) -> Float[Array,
     return _times(absorption, totals)
 
 
-def analyse(chain: Transitions, terminal: Bool[Array, "S L"]) -> Structure:
+def analyse(chain: Transitions, terminal: Bool[Array, "S L"]) -> Structure | SparseStructure:
+    if isinstance(chain, Listed) and chain.matrix_free:
+        return sparse_structure.analyse(chain, terminal)
     matrix = dense(chain, terminal)
     reach = lanes.stored(graph.closure(matrix > 0))
     recurrent = lanes.stored(graph.recurrent(reach))

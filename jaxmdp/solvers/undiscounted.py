@@ -81,9 +81,10 @@ def _improve(
     steps = jnp.where(wanted, jnp.maximum(allowed - start.iterations, 0) + 1, 0)
     found = _optimise(transition, rewards, discounting.terminal, start.actions, steps)
     sure = found.lasting | found.passing
+    doubtful = (found.tied & ~sure).any(1)
     escapes = if_needed(
-        (found.tied & ~sure).any(),
-        lambda: _escaping(transition, discounting.terminal, found.tied, found.lasting),
+        doubtful.any(),
+        lambda: _escaping(transition, discounting.terminal, found.tied, found.lasting, doubtful),
         sure,
     )
 

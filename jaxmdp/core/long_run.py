@@ -162,7 +162,8 @@ def _distribution_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tu
 
 def gain_and_bias(equation: Equation, terms: Float[Array, "3 S"]) -> tuple[Array, Array]:
     """Adds derivatives to the gain and bias, given the `terms` that `Chain.expand` would find."""
-    gain, bias, _ = keeping_rule(_known_terms)(equation, lax.stop_gradient(terms))
+    # Stacked, they may have a batch axis second, which jax 0.10 confuses with the tangent's.
+    gain, bias, _ = keeping_rule(_known_terms)(equation, tuple(lax.stop_gradient(terms)))
     return gain, bias
 
 
@@ -172,15 +173,15 @@ def _chain(equation: Equation) -> Chain:
 
 
 @jax.custom_jvp
-def _known_terms(equation: Equation, terms: Array) -> Array:
+def _known_terms(equation: Equation, terms: tuple[Array, ...]) -> tuple[Array, ...]:
     return terms
 
 
-def _known_terms_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+def _known_terms_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
     terms = keeping_rule(_known_terms)(*primals)
     # Probabilities sum to 1, so constants have no derivative. Left in, they would cost digits.
     gain = lax.stop_gradient(terms[0])
-    centred = terms.at[0].add(-lanes.nearest_zero(gain.min(), gain.max()))
+    centred = jnp.stack(terms).at[0].add(-lanes.nearest_zero(gain.min(), gain.max()))
 
     def sources(equation: Equation) -> Array:
         rewards = equation.process.rewards
@@ -190,7 +191,8 @@ def _known_terms_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tup
         earned = jnp.where(equation.process.discounting.terminal, 0, earned)
         return jax.vmap(_chain(equation).step)(centred).at[1].add(earned)
 
-    return terms, _chain(primals[0]).expand(jvp_of_perturbed(sources, primals[:1], tangents[:1]))
+    changes = _chain(primals[0]).expand(jvp_of_perturbed(sources, primals[:1], tangents[:1]))
+    return terms, tuple(changes)
 
 
 _known_terms.defjvp(_known_terms_jvp, symbolic_zeros=True)

@@ -7,7 +7,7 @@ from the graph. A lane in which a solve fails gets NaN.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -96,10 +96,11 @@ class _Solver(NamedTuple):
             scale = 1 if self.horizon is None else size(total) / self.horizon
             return size(residual) - jnp.maximum(info.eps * scale, info.tiny / info.eps)
 
-        def correct(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        def correct(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             total, residual, going, stalls, rounds = carry
             wanted = jnp.where(going, residual, 0)
             correction = self.roughly(Discounting(one, 0 * one, stop), wanted, transpose)
+            correction = jnp.where(stop, 0, correction)
             total += correction
             left = jnp.where(stop, 0, residual + self.change(correction, transpose))
             stalls += (size(left) > size(residual) / 2).astype(jnp.int32)

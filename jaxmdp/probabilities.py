@@ -1,6 +1,7 @@
 """Accepting rows of probabilities, and saying what is wrong with those that are refused."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp.core import lanes
-from jaxmdp.core.rules import from_reverse_rule
+from jaxmdp.core.rules import from_reverse_rule, keeping_rule
 from jaxmdp.inputs import Shape, first, subscript
 
 _FLOAT32_EPS = float(np.finfo(np.float32).eps)
@@ -41,7 +42,7 @@ def normalize(rows: Float[Array, "*rows N"], used: Array | bool = True) -> tuple
     total = lanes.stored(_total_or_nan(lax.stop_gradient(rows)))
     good = jnp.abs(total - 1) <= sum_tolerance(rows.shape[-1])
     rows = blank(rows, good[..., None], jnp.broadcast_to(used, good.shape)[..., None])
-    return _shares(rows, jnp.where(good, total, 1)), good
+    return keeping_rule(_shares)(rows, jnp.where(good, total, 1))[0], good
 
 
 def _total_or_nan(rows: Float[Array, "*rows N"]) -> Float[Array, "*rows"]:
@@ -54,20 +55,18 @@ def _total_or_nan(rows: Float[Array, "*rows N"]) -> Float[Array, "*rows"]:
     return functools.reduce(lax.add, map(checked, jnp.unstack(rows, axis=-1)))
 
 
-def _clipped(rows: Array) -> Array:
-    # `1 - p - q` often comes out just below zero.
-    return rows - lax.stop_gradient(jnp.minimum(rows, 0))
-
-
 @jax.custom_jvp
-def _shares(rows: Float[Array, "*rows N"], total: Float[Array, "*rows"]) -> Array:
-    return _clipped(rows) / total[..., None]
+def _shares(rows: Float[Array, "*rows N"], total: Float[Array, "*rows"]) -> tuple[Array, Array]:
+    """The rows over their `total`, and that total, which higher derivatives need."""
+    # `1 - p - q` often comes out just below zero.
+    return jnp.maximum(rows, 0) / total[..., None], total
 
 
 @_shares.defjvp
-def _shares_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    shares, total = _shares(*primals), primals[1][..., None]
-    return shares, from_reverse_rule(lambda x: _centred(x, shares) / total, tangents[0])
+def _shares_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Any, Any]:
+    shares, total = keeping_rule(_shares)(*primals)
+    change = from_reverse_rule(lambda x: _centred(x, shares) / total[..., None], tangents[0])
+    return (shares, total), (change, tangents[0].sum(-1))
 
 
 @jax.custom_jvp

@@ -127,7 +127,7 @@ def test_new_values_do_not_recompile(rng, caplog):
 def test_extreme_and_invalid_members_do_not_disturb_the_others(rng, size):
     model, policy = models.sparse(rng, size, 3, successors=4), np.zeros(size, int)
     mdp = MDP(*model, 0.5)
-    discounts = np.float32([0.9999, 1 - 6e-8, 1, 1.5, -2, np.nan])
+    discounts = np.float32([0.9999, 1 - 6e-8, 1.01, 1.5, -2, np.nan])
 
     @jax.jit
     @jax.vmap

@@ -40,9 +40,7 @@ def test_quick_start(capsys):
     assert optimal - 0.01 < learned <= optimal
 
 
-@pytest.mark.parametrize(
-    "namespace",
-    [jaxmdp, jaxmdp.problems, jaxmdp.interop, jaxmdp.chains, jaxmdp.learning, jaxmdp.plot],
-)
-def test_every_export_is_documented(namespace):
+@pytest.mark.parametrize("name", ["", "chains", "interop", "learning", "plot", "pomdp", "problems"])
+def test_every_export_is_documented(name):
+    namespace = getattr(jaxmdp, name) if name else jaxmdp
     assert all(getattr(namespace, name).__doc__ for name in namespace.__all__)

@@ -1,5 +1,7 @@
 """`Successors` give the answers and derivatives of the dense arrays that they stand for."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +9,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
-from jaxmdp import MDP, Successors
+from jaxmdp import MDP, Status, Successors
 from jaxmdp.core import batching, listed, successors
-from tests import models, reference
+from tests import exact, models, reference
 from tests.reference import RTOL, relative_error
 
 
@@ -78,6 +80,91 @@ def test_results_and_gradients_match_dense_ones(rng, as_if_large, name):
 
     for found, expected in zip(results(lambda table: table), results(dense), strict=True):
         assert_allclose(found, expected, rtol=1e-4, atol=2e-5)
+
+
+def shortened(transition, size):
+    """The table of dense rows with at most `size` possible next states."""
+    next_state = np.argsort(-transition, -1)[..., :size]
+    return Successors(next_state, np.take_along_axis(transition, next_state, -1))
+
+
+def test_the_undiscounted_optimum_without_a_matrix(as_if_large):
+    counts, reward, gain, bias, policies = exact.solved()
+    solution = jaxmdp.solve(MDP(shortened(counts / exact.PARTS, 2), reward / 10, 1))
+    solution = jax.device_get(solution)
+    assert_array_equal(solution.status, np.where(gain.any(1), Status.UNBOUNDED, Status.CONVERGED))
+    expected = np.where(gain == 0, bias / 10, np.copysign(np.inf, gain))
+    assert_allclose(solution.values, expected, 1e-5, 1e-6)
+    exact.assert_optimal(solution, policies)
+
+
+def test_undiscounted_results_and_gradients_match_dense_ones(rng, as_if_large):
+    counts, reward, *_ = exact.solved()
+    table = shortened(counts / exact.PARTS, 2)
+    policy, start = rng.dirichlet([3, 3], reward.shape[:2]), np.array([0.5, 0.5, 0, 0, 0])
+    policy[::2] = policy[::2].round()
+    terminal = rng.random(reward.shape[:2]) < 0.15
+
+    def results(store):
+        def total(scale, reward):
+            # Scaling keeps the classes as they are.
+            rows = scale * table.probability
+            transition = store(Successors(table.next_state, rows / rows.sum(-1, keepdims=True)))
+            mdp = MDP(transition, reward, 1, terminal=terminal, initial=start)
+            average = jaxmdp.evaluate_average(mdp, policy)
+            found = average.gain, average.bias, jaxmdp.occupancy(mdp, policy)
+            return sum(jnp.sin(jnp.where(x < np.inf, x, 0)).sum() for x in found), found
+
+        gradient = jax.jit(jax.grad(total, (0, 1), has_aux=True))
+        return jax.tree.leaves(gradient(np.ones(table.probability.shape), reward / 10))
+
+    for found, expected in zip(results(lambda table: table), results(dense), strict=True):
+        assert_allclose(found, expected, rtol=1e-4, atol=1e-4, equal_nan=False)
+
+
+def test_long_walks_get_the_right_gain_or_none(rng, as_if_large):
+    """The trap on the right pays. It may be unlikely, or take too long to reach."""
+    size = 100
+    states = np.arange(size)
+    walk = np.stack([states - 1, states + 1, states], 1)
+    walk[[0, -1]] = [[0], [size - 1]]
+    right = np.array([np.full(size, 0.5), np.full(size, 0.1), np.where(states < 50, 0.9, 0.1)])
+    rows = np.stack([1 - right, right, 0 * right], 2)
+    # The last model mixes quickly.
+    next_state = np.array([walk, walk, walk, rng.integers(size, size=walk.shape)])
+    table = Successors(next_state[:, :, None], np.append(rows, [0 * walk + 1 / 3], 0)[:, :, None])
+    reward = np.array([*3 * [states == size - 1], rng.random(size)])
+    solution = jaxmdp.solve_average(MDP(table, reward, 1))
+    assert_array_equal(solution.converged, [True, True, False, True])
+    fair, unlikely, stuck, mixing = np.asarray(solution.gain)
+    assert_allclose(fair, states / (size - 1), atol=1e-6)
+    assert_allclose(unlikely, 9.0 ** (states + 1 - size), atol=1e-6)
+    assert_array_equal(unlikely > 0, states > 0)
+    assert np.isnan(stuck).all()
+    chain = np.eye(size)[next_state[3]].mean(1)
+    assert_allclose(mixing, np.linalg.matrix_power(chain, 1000) @ reward[3], 1e-5)
+
+
+def test_no_criterion_forms_a_matrix():
+    size = 3001
+
+    def total(reward, discount, table):
+        mdp, policy = MDP(table, reward, discount), jax.nn.softmax(reward)
+        results = (
+            jaxmdp.solve(mdp).values,
+            jaxmdp.solve_soft(mdp, 1.0).values,
+            jaxmdp.solve_average(mdp).bias,
+            jaxmdp.solve_finite_horizon(mdp, 2).values,
+            jaxmdp.evaluate(mdp, policy),
+            jaxmdp.occupancy(mdp, policy),
+        )
+        return sum(result.sum() for result in results)
+
+    table = Successors(np.zeros((size, 2, 3), int), np.zeros((size, 2, 3)))
+    program = jax.jit(jax.grad(total, (0, 1))).lower(np.zeros((size, 2)), 0.9, table).as_text()
+    shapes = set(re.findall(r"tensor<((?:\d+x)+)", program))
+    largest = max(np.prod([int(n) for n in shape.split("x")[:-1]]) for shape in shapes)
+    assert 6 * size <= largest <= 32 * size
 
 
 def test_a_batch_that_shares_its_next_states(rng):

@@ -65,14 +65,16 @@ def solve(
     discounting: Discounting,
     vector: Float[Array, "S"],
     transpose: bool,
-    last_round: Array | int = LAST_ROUND,
+    patience: Array | None = None,
 ) -> Float[Array, "S"]:
-    return iterate(_Jumps.of(chain, discounting), vector, transpose, last_round)
+    return iterate(_Jumps.of(chain, discounting), vector, transpose, patience)
 
 
 def iterate(
-    jumps: Jumps, vector: Float[Array, "S"], transpose: bool, last_round: Array | int = LAST_ROUND
+    jumps: Jumps, vector: Float[Array, "S"], transpose: bool, patience: Array | None = None
 ) -> Float[Array, "S"]:
+    """Given the `patience` for rounds up to some length, it is NaN if those gain too little."""
+    last_round = LAST_ROUND if patience is None else patience
     source = vector if transpose else vector / jumps.diagonal
 
     def size(residual: Array) -> Array:
@@ -110,5 +112,8 @@ def iterate(
 
     start = jnp.zeros_like(source), source, jnp.int32(_FIRST_ROUND)
     solution, residual, _ = lax.while_loop(unfinished, one_round, start)
+    if patience is not None:
+        stuck = (excess(solution, residual) > 1) & (size(residual) > size(source) / 2)
+        solution = jnp.where(stuck, jnp.nan, solution)
     solution += residual
     return solution / jumps.diagonal if transpose else solution

@@ -21,10 +21,10 @@ from jaxmdp.core.successors import Successors
 
 # Refined solves and exact totals round no worse than a plain sum of this many terms.
 _EQUIVALENT_TERMS = 1024
-# A solve fails after this many rounds, or this many that do not halve its residual.
-_MAX_ROUNDS, _MAX_STALLS = 24, 3
+# A solve fails after this many rounds in a row that do not halve its residual.
+_MAX_STALLS = 3
 # The longest run of sweeps in a solve: for each step across the chain, and at least.
-_SWEEPS_PER_DEPTH, _MIN_SWEEPS = 128, 4096
+_SWEEPS_PER_DEPTH, _MIN_SWEEPS = 64, 4096
 # Anchors are the states visited most in `1 / leak` steps.
 _TRAFFIC_LEAK = 1e-4
 # Probabilities this far below `eps` are lost in a solve.
@@ -75,18 +75,10 @@ class _Solver(NamedTuple):
         """`(P - I) @ vector`, with rounding that only amounts to a change in the probabilities."""
         return self.moves.net_inflow(vector) if transpose else self.moves.drift(vector)[0][:, 0]
 
-    def roughly(self, discounting: Discounting, vector: Array, transpose: bool) -> Array:
-        def solve(
-            table: Successors, discounting: Discounting, vector: Array, patience: Array
-        ) -> Array:
-            return krylov.solve(table, discounting, vector, transpose, patience)
-
-        return self.moves.each_lane(solve, discounting, vector, self.patience)
-
     @functools.partial(jax.jit, static_argnums=3)
     def until(self, stop: Bool[Array, "S L"], vector: Array, transpose: bool) -> Array:
         """The expected sum of `vector` over the states visited before `stop`."""
-        info, one = jnp.finfo(vector.dtype), jnp.ones(1, vector.dtype)
+        info, one = jnp.finfo(vector.dtype), jnp.ones((), vector.dtype)
 
         def size(vector: Array) -> Float[Array, "L"]:
             return jnp.abs(vector).sum(0) if transpose else jnp.abs(vector).max(0)
@@ -96,21 +88,25 @@ class _Solver(NamedTuple):
             scale = 1 if self.horizon is None else size(total) / self.horizon
             return size(residual) - jnp.maximum(info.eps * scale, info.tiny / info.eps)
 
+        def roughly(table: Successors, stop: Array, vector: Array, patience: Array) -> Array:
+            return krylov.solve(table, Discounting(one, 0 * one, stop), vector, transpose, patience)
+
         def correct(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            total, residual, going, stalls, rounds = carry
+            total, residual, going, smallest, stalls = carry
             wanted = jnp.where(going, residual, 0)
-            correction = self.roughly(Discounting(one, 0 * one, stop), wanted, transpose)
+            correction = self.moves.each_lane(roughly, stop, wanted, self.patience)
             correction = jnp.where(stop, 0, correction)
             total += correction
             left = jnp.where(stop, 0, residual + self.change(correction, transpose))
-            stalls += (size(left) > size(residual) / 2).astype(jnp.int32)
-            going &= (excess(total, left) > 0) & (stalls < _MAX_STALLS) & (rounds < _MAX_ROUNDS)
-            return total, left, going, stalls, rounds + 1
+            shrank = size(left) < smallest / 2
+            stalls = jnp.where(shrank, 0, stalls + 1)
+            going &= (excess(total, left) > 0) & (stalls < _MAX_STALLS)
+            return total, left, going, jnp.where(shrank, size(left), smallest), stalls
 
         residual = propagation.widen(self.moves, jnp.where(stop, 0, vector))
         total = jnp.zeros_like(residual)
         going = excess(total, residual) > 0
-        start = total, residual, going, jnp.zeros(going.shape, jnp.int32), jnp.int32(1)
+        start = total, residual, going, size(residual), jnp.zeros(going.shape, jnp.int32)
         total, residual, *_ = lax.while_loop(lambda carry: carry[2].any(), correct, start)
         return jnp.where(excess(total, residual) <= 0, total, jnp.nan)
 
@@ -215,8 +211,8 @@ def analyse(chain: Listed, terminal: Bool[Array, "S L"]) -> SparseStructure:
     solver = _Solver(moves, jnp.minimum(patience, krylov.LAST_ROUND)[None], None)
 
     briefly = Discounting(one - _TRAFFIC_LEAK, one * _TRAFFIC_LEAK, ~recurrent)
-    traffic = jnp.nan_to_num(solver.roughly(briefly, recurrent.astype(one.dtype), True))
-    traffic = jnp.where(recurrent, traffic, -jnp.inf)
+    traffic = moves.factor(briefly).solve(recurrent.astype(one.dtype), transpose=True)
+    traffic = jnp.where(recurrent, jnp.nan_to_num(traffic), -jnp.inf)
     busiest = traffic == _over_class(names, traffic, jax.ops.segment_max)
     states = lax.broadcasted_iota(jnp.int32, names.shape, 0)
     anchors = states == _over_class(names, jnp.where(busiest, states, -1), jax.ops.segment_max)

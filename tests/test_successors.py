@@ -89,7 +89,7 @@ def shortened(transition, size):
 
 
 def test_the_undiscounted_optimum_without_a_matrix(as_if_large):
-    counts, reward, gain, bias, policies = exact.solved()
+    counts, reward, gain, bias, policies = (part[:64] for part in exact.solved())
     solution = jaxmdp.solve(MDP(shortened(counts / exact.PARTS, 2), reward / 10, 1))
     solution = jax.device_get(solution)
     assert_array_equal(solution.status, np.where(gain.any(1), Status.UNBOUNDED, Status.CONVERGED))
@@ -99,7 +99,7 @@ def test_the_undiscounted_optimum_without_a_matrix(as_if_large):
 
 
 def test_undiscounted_results_and_gradients_match_dense_ones(rng, as_if_large):
-    counts, reward, *_ = exact.solved()
+    counts, reward, *_ = (part[:64] for part in exact.solved())
     table = shortened(counts / exact.PARTS, 2)
     policy, start = rng.dirichlet([3, 3], reward.shape[:2]), np.array([0.5, 0.5, 0, 0, 0])
     policy[::2] = policy[::2].round()

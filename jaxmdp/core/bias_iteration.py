@@ -155,7 +155,12 @@ def _margin(expansion: Expansion, bias: Term) -> Float[Array, "S L"]:
     return relative * jnp.abs(bias.values) + carried
 
 
-def _describe(expansion: Expansion, found: _Comparison, fixed: Bool[Array, "S A L"]) -> Optimum:
+def _describe(
+    expansion: Expansion,
+    found: _Comparison,
+    fixed: Bool[Array, "S A L"],
+    margin: Float[Array, "S L"],
+) -> Optimum:
     """The policy as an optimum. `fixed` actions are its own, and those that make no difference."""
     structure, gain, bias = expansion.structure, expansion.gain, found.bias
     long_run = summarise(expansion, bias, found.gain_gaps)
@@ -171,7 +176,7 @@ def _describe(expansion: Expansion, found: _Comparison, fixed: Bool[Array, "S A 
         tied=found.tied | fixed,
         lasting=found.rivals | fixed,
         passing=(found.tied & nearer & ~structure.recurrent[:, None]) | fixed,
-        error=error + jnp.where(found.tied.any((0, 1)), _margin(expansion, bias), 0),
+        error=error + jnp.where(found.tied.any((0, 1)), margin, 0),
         gain_error=lanes.peak(gain.error + gain.centred_error + hidden),
         accurate=sound & (lanes.peak(hidden) <= _tolerance(expansion, bias)),
         finished=jnp.zeros_like(sound),
@@ -179,14 +184,20 @@ def _describe(expansion: Expansion, found: _Comparison, fixed: Bool[Array, "S A 
     )
 
 
-def _advance(search: _Search, expansion: Expansion, found: _Comparison, seen: Optimum) -> _Search:
+def _advance(
+    search: _Search,
+    expansion: Expansion,
+    found: _Comparison,
+    seen: Optimum,
+    margin: Float[Array, "S L"],
+) -> _Search:
     """Takes note of the policy just `seen`, and chooses the next."""
     actions, phase, bias = search.actions, search.phase, seen.long_run.bias
     trial, exploring = phase > 0, phase == _EXPLORING
     gain, gain_error = expansion.gain.centred, expansion.gain.centred_error
     keeps_gain = gain >= search.best_gain - (gain_error + search.best_gain_error)
     rose = gain > search.best_gain + (gain_error + search.best_gain_error)
-    rose |= keeps_gain & (bias > search.best_bias + _margin(expansion, found.bias))
+    rose |= keeps_gain & (bias > search.best_bias + margin)
     setbacks = jnp.where(rose.any(0), 0, search.setbacks + 1)
     setbacks = jnp.where(trial, search.setbacks, setbacks)
 
@@ -245,7 +256,9 @@ def optimise(
         expansion = Expansion.of(transitions, rewards, terminal, search.actions, level)
         fixed = lanes.choices(search.actions, num_actions) | (available & terminal[:, None])
         found = _compare(expansion, available & ~fixed, search)
-        after = _advance(search, expansion, found, _describe(expansion, found, fixed))
+        margin = _margin(expansion, found.bias)
+        seen = _describe(expansion, found, fixed, margin)
+        after = _advance(search, expansion, found, seen, margin)
         after = after._replace(active=after.active & (after.optimum.steps < limit))
         return lanes.select(search.active, after, search)
 

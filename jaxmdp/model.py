@@ -1,6 +1,7 @@
 """The model: an immutable, validated pytree of arrays."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn, Self
@@ -82,8 +83,7 @@ class MDP:
         """A copy with some fields changed, checked like a new model."""
         if unknown := changes.keys() - {*_FIELDS, "minimize"}:
             raise TypeError(f"MDP has no field {min(unknown)!r}. It has {', '.join(_FIELDS)}.")
-        model = object.__new__(type(self))
-        vars(model).update(vars(self))
+        model = self.tree_unflatten(self.minimize, self.tree_flatten()[0])
         model._assign(changes)
         return model
 
@@ -125,6 +125,11 @@ class MDP:
     def _used(self) -> Bool[Array, "*batch S A"]:
         """The rows that affect results: available actions in states that are not terminal."""
         return self.available & ~self.terminal[..., None]
+
+    @functools.cached_property
+    def _reaches_one(self) -> bool:
+        """Whether any concrete discount is 1. Reading them takes longer than some solves."""
+        return not _known_below_one(self.discount, self._discount_rounding)
 
     @property
     def _action_reward(self) -> Float[Array, "*batch S #A"]:
@@ -213,7 +218,10 @@ def _convert(old: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
             inputs.flags, "action_mask", new["action_mask"], True, batch, table
         )
     if "discount" in given:
-        new["discount"], new["_discount_rounding"] = eagerly(_split, new["discount"], batch, dtype)
+        # The model's own array keeps the digits that were rounded off it.
+        if not old or given["discount"] is not old["discount"]:
+            split = eagerly(_split, new["discount"], batch, dtype)
+            new["discount"], new["_discount_rounding"] = split
         known = _known_below_one(new["discount"], new["_discount_rounding"])
         new["_below_one"] = eagerly(_mark, known, batch)
     if "initial" in given:
@@ -360,7 +368,7 @@ def may_be_undiscounted(mdp: MDP) -> bool:
     """Whether code has to be compiled for a discount of 1."""
     if inputs.is_traced(mdp.discount, mdp._discount_rounding):
         return not jax.typeof(mdp._below_one).weak_type
-    return not _known_below_one(mdp.discount, mdp._discount_rounding)
+    return mdp._reaches_one
 
 
 def reward_process(

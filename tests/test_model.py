@@ -132,3 +132,9 @@ def test_a_traced_float64_discount_keeps_its_digits_in_a_float32_model(float64):
     mdp = MDP(np.ones((1, 1, 1), np.float32), np.ones(1, np.float32), 0.5)
     values = jax.jit(lambda discount: jaxmdp.evaluate(mdp.replace(discount=discount)))(0.9999)
     assert_allclose(values, 1e4, rtol=1e-6)
+
+
+def test_replacing_the_discount_by_itself_keeps_its_digits():
+    mdp = jaxmdp.problems.forest(discount=0.9999)
+    same = mdp.replace(discount=mdp.discount)
+    assert (jaxmdp.solve(same).values == jaxmdp.solve(mdp).values).all()

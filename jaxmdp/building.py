@@ -132,7 +132,11 @@ class _Rules:
         used &= ~forbidden
         lost = ~inside & (probability > 0)
         good = ~used | (is_distribution & jnp.isfinite(mean) & ~lanes.largest(lost, 0))
+        # `solve_robust` may use any listed state, so an outcome off the grid repeats a real one.
+        likeliest = shares.argmax()
+        index = jnp.where(inside[:, None], index, index[likeliest])
         if self.outcome_rewards:
+            reward = jnp.where(inside, reward, reward[likeliest])
             reward = jnp.broadcast_to(reward[:, None], weight.shape).ravel()
         else:
             reward = mean + remainder

@@ -17,6 +17,8 @@ from jaxmdp.probabilities import blank
 
 # A coordinate that was clipped to an end of its axis can pass it by this many roundings.
 _END_ROUNDINGS = 4
+# On a very uneven axis, rounding at its large end could otherwise span whole cells at the other.
+_END_CELL_SHARE = 0.01
 
 
 class Corners(NamedTuple):
@@ -64,6 +66,8 @@ class Grid:
     def point(self, index: Any) -> Any:
         """The point with this number, as a state or an action has. Traced numbers are clipped."""
         index = inputs.bounded("index", index, 0, self.size - 1)
+        if not jnp.issubdtype(index.dtype, jnp.integer):
+            raise ValueError(f"index must hold integers, but its type is {index.dtype}.")
         places = jnp.unravel_index(jnp.maximum(index, 0), self.shape)
         point = tuple(map(_coordinate, self.axes, places))
         return point if len(point) > 1 else point[0]
@@ -184,8 +188,10 @@ def _locate(axis: np.ndarray, x: Array) -> tuple[list[tuple[Array, Any]], Array]
         return [(place, 1)], (_coordinate(axis, place) == whole) & (whole.astype(x.dtype) == x)
 
     slack = _END_ROUNDINGS * float(jnp.finfo(inputs.float_type(x)).eps * np.abs(axis).max())
+    cells = np.diff(axis)[[0, -1]] if len(axis) > 1 else (np.inf, np.inf)
+    below, above = (min(slack, _END_CELL_SHARE * float(cell)) for cell in cells)
     x = x.astype(values.dtype)
-    inside = (x >= values[0] - slack) & (x <= values[-1] + slack)
+    inside = (x >= values[0] - below) & (x <= values[-1] + above)
     if len(axis) == 1:
         return [(jnp.zeros(x.shape, jnp.int32), 1)], inside
     x = blank(x, inside, jnp.isfinite(x))

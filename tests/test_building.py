@@ -149,3 +149,8 @@ def test_slopes_at_the_points_of_a_grid_are_one_sided():
 def test_bad_grids_and_points(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_wide_grid_still_refuses_a_state_below_its_first_cell():
+    with pytest.raises(ValueError, match="which is not on"):
+        jaxmdp.build(lambda s, a, o: (s - 0.3, 1.0, 1.0), np.geomspace(0.01, 1e6, 9), 1, 1, 0.9)

@@ -8,7 +8,7 @@ from jaxmdp import problems
 from tests.soft_reference import soft_optimum
 
 
-def test_the_estimate_maximises_the_likelihood_and_its_errors_are_the_curvature():
+def test_the_estimate_maximises_the_likelihood_and_its_errors_are_the_curvature(float64):
     path = Path(__file__).parent.parent / "examples" / "bus_engine.py"
     example = runpy.run_path(str(path), run_name="__main__")
     costs, errors, counts = example["costs"], example["errors"], np.asarray(example["counts"])

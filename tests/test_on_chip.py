@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+import scipy.sparse.csgraph
 
 from jaxmdp.core import batching, on_chip
 from tests import models, reference
@@ -28,4 +29,6 @@ def test_every_entry_is_accurate_and_members_are_isolated(rng, dtype, size):
     found = np.asarray(jax.jit(on_chip.invert)(chains, discount, leak))
     for chain, inverse in zip(chains[1:], found[1:], strict=True):
         expected = reference.visits(chain[:, None], 0.9999, np.zeros(size, int))
+        # The reference has rounding where no path leads.
+        expected[np.isinf(scipy.sparse.csgraph.shortest_path(chain > 0))] = 0
         np.testing.assert_allclose(inverse, expected, rtol=reference.RTOL[dtype], atol=1e-11)

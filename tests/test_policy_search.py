@@ -190,3 +190,17 @@ def test_bad_input(options, message):
     mdps = jaxmdp.stack([jaxmdp.problems.three_state()] * 2)
     with pytest.raises(ValueError, match=message):
         optimize_policy(mdps, optax.sgd(1.0), **options)
+
+
+def test_average_reward_survives_an_exit_that_vanishes():
+    transition = [[[1, 0], [0, 1]], [[0, 1], [0, 1]]]
+    mdp = jaxmdp.MDP(transition, [[1, 0], [0, 0]], 0.9, terminal=[False, True], initial=[1, 0])
+    result = jaxmdp.optimize_policy(mdp, optax.sgd(1.7), 50, natural=True, average=True)
+    assert result.history[-1] == 1
+
+
+def test_a_line_search_never_throws_the_optimum_away(rng):
+    members = zip(*(models.sparse(rng, 5, 3) for _ in range(60)), strict=True)
+    mdps = jaxmdp.MDP(*map(np.array, members), 0.9, terminal=rng.random((60, 5)) < 0.2)
+    history = np.asarray(jaxmdp.optimize_policy(mdps, optax.lbfgs(), 80, temperature=0.5).history)
+    assert (np.diff(history) >= -2e-5 * history[:, 1:]).all()

@@ -17,6 +17,9 @@ from jaxmdp import MDP, Successors
 from jaxmdp.core.transitions import absorbing
 from tests.reference import RTOL
 
+# The others are slower on the small maze, and take minutes on the large one.
+_METHODS = ("quantecon mpi", "mdpsolver mpi parallel")
+
 
 @jax.jit
 def _value_iteration(
@@ -77,7 +80,8 @@ def _solve(title: str, mdp: MDP, discount: float) -> Row:
     others = [
         Contender("plain JAX", lambda: _value_iteration(table, reward, discount, error)[None])
     ]
-    others += peers.solvers([peers.Member(rows, np.float64(reward), discount, error)], 1)
+    libraries = peers.solvers([peers.Member(rows, np.float64(reward), discount, error)], 1)
+    others += [peer for peer in libraries if peer.name in _METHODS]
     return Row(
         f"successors: {title}, discount {discount}",
         [Contender("solve", lambda: jaxmdp.solve(mdp), values)],

@@ -87,7 +87,10 @@ def _plan(horizon: int, problem: Problem) -> Plan:
 
 
 def _weights(policy: Array, like: Float[Array, "S A"]) -> Float[Array, "S A"]:
-    return policy if policy.ndim == 2 else jax.nn.one_hot(policy, like.shape[1], dtype=like.dtype)
+    if policy.ndim == 2:
+        return policy
+    # A bad member's actions of -1 would weigh nothing, and a GPU would drop its NaN derivatives.
+    return jax.nn.one_hot(jnp.maximum(policy, 0), like.shape[1], dtype=like.dtype)
 
 
 def _lookahead(process: Process, values: Float[Array, "S"]) -> Float[Array, "S A"]:

@@ -124,7 +124,7 @@ _attach.defjvp(_attach_jvp, symbolic_zeros=True)
 
 @jax.custom_jvp
 def _mean_value(equation: Equation, weights: Array) -> Array:
-    return lanes.total(weights * equation.solve()[0], 0)
+    return (weights * equation.solve()[0]).sum()
 
 
 def _mean_value_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
@@ -136,7 +136,9 @@ def _mean_value_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tupl
     _, change = _direct_change(equation, tangents[0], deviation, advantages)
 
     def mean(equation: Equation, weights: Array) -> Array:
-        return lanes.total(weights * (gain / equation.process.discounting.leak + deviation), 0)
+        # A written-out sum may be redone with other rounding for each reader. Optax's line search
+        # can then find a step both good enough and not, and never stop.
+        return (weights * (gain / equation.process.discounting.leak + deviation)).sum()
 
     mean_change = jvp_of_perturbed(mean, primals, tangents) + (visits * change).sum()
     return mean(*primals), mean_change

@@ -20,13 +20,19 @@ class Entries(NamedTuple):
     reward: np.ndarray
 
 
+def possible(entries: Entries) -> Entries:
+    """Without the entries of probability 0, for formats that hold them by accident."""
+    return Entries(*(column[entries.probability != 0] for column in entries))
+
+
 def tabulated(entries: Entries, shape: inputs.Shape, sparse: bool) -> tuple[Any, np.ndarray]:
     """Transitions for `(S, A)`, and rewards that depend on the next state only if they must.
 
-    Entries for the same move add up, and pay their mean reward.
+    Entries for the same move add up, and pay their mean reward. `solve_robust` can use moves of
+    probability 0, so padding repeats a row's first move, and unlisted moves pay the row's mean.
     """
-    state, action, next_state, probability, reward = (x[entries.probability != 0] for x in entries)
-    row = state.astype(np.int64) * shape[1] + action
+    state, action, next_state, probability, reward = entries
+    row, num_rows = state.astype(np.int64) * shape[1] + action, shape[0] * shape[1]
     moves, move = np.unique(row * shape[0] + next_state, return_inverse=True)
     total = np.bincount(move, probability, len(moves))
     rows, targets = np.divmod(moves, shape[0])
@@ -35,18 +41,33 @@ def tabulated(entries: Entries, shape: inputs.Shape, sparse: bool) -> tuple[Any,
     dtype = inputs.float_type(probability)
     require_room("transition", (*shape, size), np.float64)
 
-    def table(values: np.ndarray, dtype: Any) -> np.ndarray:
-        result = np.zeros((shape[0] * shape[1], size), dtype)
+    def table(values: np.ndarray, dtype: Any, padding: np.ndarray | None = None) -> np.ndarray:
+        result = np.zeros((num_rows, size), dtype)
+        if padding is not None:
+            result[:] = padding[:, None]
         result[rows, places] = values
         return result.reshape(*shape, size)
+
+    def first_in_row(values: np.ndarray) -> np.ndarray:
+        return np.bincount(rows[places == 0], values[places == 0], num_rows)
 
     paid = np.zeros(shape, dtype if reward.dtype == dtype else float)
     paid[state, action] = reward
     if (paid[state, action] != reward).any():
-        paid = table(np.bincount(move, reward * (probability / total[move])), paid.dtype)
-    transition: Any = table(total, dtype)
-    listed: Any = table(targets, np.int32) if sparse else None
-    return Successors(listed, transition) if sparse else transition, paid
+        weights = np.where(total[move] != 0, probability, 1)
+        means = _means(move, reward, weights, len(moves))
+        padding = first_in_row(means) if sparse else _means(row, reward, probability, num_rows)
+        paid = table(means, paid.dtype, padding)
+    if not sparse:
+        return table(total, dtype), paid
+    columns: Any = table(targets, np.int32, first_in_row(targets)), table(total, dtype)
+    return Successors(*columns), paid
+
+
+def _means(group: np.ndarray, values: np.ndarray, weights: np.ndarray, size: int) -> np.ndarray:
+    totals = np.bincount(group, weights, size)
+    shares = weights / np.where(totals != 0, totals, 1)[group]
+    return np.bincount(group, np.where(shares != 0, values, 0) * shares, size)
 
 
 def require_single(mdp: MDP) -> None:

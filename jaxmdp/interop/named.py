@@ -8,6 +8,7 @@ import numpy as np
 from jaxmdp import inputs
 from jaxmdp.interop.names import Names
 from jaxmdp.model import MDP, require_model
+from jaxmdp.simulation import checked_policy
 
 
 class NamedMDP:
@@ -56,6 +57,7 @@ class NamedMDP:
         """`[S]` actions as `{state: action}`, for the states that are not terminal."""
         shapes = [(self.mdp.num_states,)]
         actions = np.asarray(inputs.bounded("actions", actions, 0, len(self.actions) - 1, shapes))
+        checked_policy(self.mdp, actions)
         acting = np.flatnonzero(~np.asarray(self.mdp.terminal))
         return {self.states[state]: self.actions[actions[state]] for state in acting}
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxmdp import inputs, validation
 from jaxmdp.core.successors import Successors, densified
-from jaxmdp.interop.entries import Entries, tabulated
+from jaxmdp.interop.entries import Entries, possible, tabulated
 
 
 def successors_from_dense(transition: Any, size: int | None = None) -> Successors:
@@ -41,9 +41,11 @@ def successors_from_dense(transition: Any, size: int | None = None) -> Successor
 
 @functools.partial(jax.jit, static_argnums=1)
 def _nonzero(transition: Array, size: int) -> Successors:
-    next_state = lax.top_k((transition != 0).astype(jnp.float32), size)[1]
+    nonzero, next_state = lax.top_k((transition != 0).astype(jnp.float32), size)
     fits = inputs.nan_unless((transition != 0).sum(-1, keepdims=True) <= size)
-    return Successors(next_state, jnp.take_along_axis(transition, next_state, -1) * fits)
+    probability = jnp.where(nonzero > 0, jnp.take_along_axis(transition, next_state, -1), 0)
+    # Padding repeats a real next state, since `solve_robust` may use any that is listed.
+    return Successors(jnp.where(nonzero > 0, next_state, next_state[..., :1]), probability * fits)
 
 
 def successors_to_dense(table: Successors) -> Float[Array, "*batch S A S"]:
@@ -74,7 +76,8 @@ def successors_from_scipy(matrices: Any) -> Successors:
     shape = matrix.shape[1], matrix.shape[0] // matrix.shape[1]
     state, action = np.divmod(matrix.row, shape[1])
     data = inputs.numbers("The matrix", matrix.data)
-    return tabulated(Entries(state, action, matrix.col, data, np.zeros_like(data)), shape, True)[0]
+    entries = Entries(state, action, matrix.col, data, np.zeros_like(data))
+    return tabulated(possible(entries), shape, True)[0]
 
 
 def from_matrices(name: str, matrices: Any, rewards: Any = None) -> tuple[Successors, np.ndarray]:
@@ -95,7 +98,7 @@ def from_matrices(name: str, matrices: Any, rewards: Any = None) -> tuple[Succes
             paid = reward[matrix.row, matrix.col]
         parts.append((matrix.row, np.full(len(data), action), matrix.col, data, paid))
     entries = Entries(*map(np.concatenate, zip(*parts, strict=True)))
-    return tabulated(entries, (size, len(matrices)), True)
+    return tabulated(possible(entries), (size, len(matrices)), True)
 
 
 def successors_to_scipy(table: Successors) -> Any:
@@ -116,6 +119,6 @@ def _checked(table: Successors) -> Successors:
         raise TypeError(f"Expected Successors, but got {type(table).__name__}.")
     table = validation.as_transition(table)
     if not inputs.is_traced(table):
-        possible = np.where(np.asarray(table.probability) != 0, table.next_state, 0)
-        inputs.bounded("next_state", possible, 0, possible.shape[-3] - 1)
+        reached = np.where(np.asarray(table.probability) != 0, table.next_state, 0)
+        inputs.bounded("next_state", reached, 0, reached.shape[-3] - 1)
     return table

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxmdp import inputs
 from jaxmdp.core.memory import require_room
-from jaxmdp.interop.entries import Entries, tabulated, with_ends
+from jaxmdp.interop.entries import Entries, possible, tabulated, with_ends
 from jaxmdp.interop.storage import from_matrices
 from jaxmdp.model import MDP
 
@@ -89,7 +89,7 @@ def from_quantecon(ddp: Any) -> MDP:
             entries = Entries(
                 state[moves.row], action[moves.row], moves.col, moves.data, np.zeros(moves.nnz)
             )
-            transition = tabulated(entries, shape, sparse=True)[0]
+            transition = tabulated(possible(entries), shape, sparse=True)[0]
         else:
             require_room("transition", (*shape, shape[0]), ddp.Q.dtype)
             transition = np.zeros((*shape, shape[0]), ddp.Q.dtype)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxmdp import inputs
-from jaxmdp.interop.entries import Entries, tabulated
+from jaxmdp.interop.entries import Entries, possible, tabulated
 from jaxmdp.model import MDP
 
 _NEUTRAL_WRAPPERS = {
@@ -58,7 +58,7 @@ def from_gymnasium(env: Any, discount: Any, *, sparse: bool = False) -> MDP:
         terminal, initial = np.append(terminal, True), np.append(initial, 0)
 
     entries = Entries(*(outcomes[field] for field in Entries._fields))
-    transition, reward = tabulated(entries, (len(terminal), num_actions), sparse)
+    transition, reward = tabulated(possible(entries), (len(terminal), num_actions), sparse)
     return MDP(transition, reward, discount, initial=initial, terminal=terminal)
 
 

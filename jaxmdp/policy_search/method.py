@@ -46,7 +46,10 @@ class Method:
         shape = mdp.num_states, mdp.num_actions
         table = inputs.with_batch("logits", table, mdp.batch_shape, shape)
         if not self.projected:
-            return softmax_policy(mdp, table)
+            policy = softmax_policy(mdp, table)
+            # The gain hangs on any exit, however rare, and is NaN once one is too rare to count.
+            negligible = jnp.finfo(mdp.dtype).eps ** 2
+            return jnp.where(policy < negligible, 0, policy) if self.average else policy
         # Shared probabilities may favour an action that this member lacks.
         stray = jnp.where(mdp.available, 0, table).sum(-1, keepdims=True)
         share = stray / mdp.available.sum(-1, keepdims=True, dtype=mdp.dtype)
@@ -88,7 +91,12 @@ class Method:
             grad=grad,
             value_fn=lambda params: loss(feasible(params)),
         )
-        return feasible(optax.apply_updates(params, updates)), optimizer_state, -signed(mdp, value)
+        moved = feasible(optax.apply_updates(params, updates))
+        # At an optimum, a line search sees only rounding. It then fails, and may land anywhere.
+        for found in _line_search_values(optimizer_state):
+            worse = ~(found <= value + default_rtol(mdp.dtype) * jnp.abs(value))
+            moved = lanes.select(worse, params, moved)
+        return moved, optimizer_state, -signed(mdp, value)
 
     def _natural_gradient(
         self, mdp: MDP, params: Array, temperature: Array | None
@@ -130,6 +138,13 @@ class Method:
 
         visits = jax.grad(objective)(jnp.zeros_like(policy)).sum(-1, keepdims=True)
         return jnp.maximum(visits, 0) * mdp._valid.size
+
+
+def _line_search_values(state: optax.OptState) -> list[Array]:
+    """The loss after the step, from each line search that the optimiser contains."""
+    searches = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, searches))
+    return [node.value for node in nodes if isinstance(node, searches)]
 
 
 def anywhere(mdp: MDP, flags: Bool[Array, "*batch S A"]) -> Bool[Array, "S A"]:

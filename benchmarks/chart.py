@@ -1,4 +1,4 @@
-"""Draws `docs/speed.svg` from the first two tables of figures in `docs/performance.md`."""
+"""Draws `docs/speed.svg` from the first and last tables of figures in `docs/performance.md`."""
 
 import re
 from pathlib import Path
@@ -12,10 +12,10 @@ _COLOURS = {"solve": "#0072B2", "gradient": "#E69F00"}
 
 def main() -> None:
     text = (_DOCS / "performance.md").read_text(encoding="utf-8")
-    tables = [rows for block in text.split("\n\n") if (rows := _ROW.findall(block))]
+    cpu, *_, gpu = [rows for block in text.split("\n\n") if (rows := _ROW.findall(block))]
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "jaxmdp"})
     figure, panels = plt.subplots(1, 2, figsize=(11, 4.2), layout="constrained", sharex=True)
-    for axes, title, rows in zip(panels, ("Two CPU cores", "One H100"), tables, strict=False):
+    for axes, title, rows in zip(panels, ("Two CPU cores", "One H100"), (cpu, gpu), strict=True):
         for task, colour in _COLOURS.items():
             places = [place for place, row in enumerate(rows) if row[0] == task]
             ratios = [float(rows[place][2]) for place in places]

@@ -17,8 +17,8 @@ from jaxmdp import MDP, Successors
 from jaxmdp.core.transitions import absorbing
 from tests.reference import RTOL
 
-# The others are slower on the small maze, and take minutes on the large one.
-_METHODS = ("quantecon mpi", "mdpsolver mpi parallel")
+# mdpsolver's methods take minutes between them on the large maze.
+_MAX_MDPSOLVER_DISCOUNT = 0.99
 
 
 @jax.jit
@@ -81,7 +81,8 @@ def _solve(title: str, mdp: MDP, discount: float) -> Row:
         Contender("plain JAX", lambda: _value_iteration(table, reward, discount, error)[None])
     ]
     libraries = peers.solvers([peers.Member(rows, np.float64(reward), discount, error)], 1)
-    others += [peer for peer in libraries if peer.name in _METHODS]
+    quick = discount <= _MAX_MDPSOLVER_DISCOUNT
+    others += [peer for peer in libraries if quick or not peer.name.startswith("mdpsolver")]
     return Row(
         f"successors: {title}, discount {discount}",
         [Contender("solve", lambda: jaxmdp.solve(mdp), values)],

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxmdp import inputs, policies
-from jaxmdp.core import limit
-from jaxmdp.core.batching import over_batch
-from jaxmdp.core.implicit import Equation
-from jaxmdp.core.transitions import extended_expectation, mixture
+from jaxmdp.core.linear.implicit import Equation
+from jaxmdp.core.scheduling.batching import over_batch
+from jaxmdp.core.transitions.one_model import extended_expectation, mixture
+from jaxmdp.core.undiscounted import limit
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process, may_be_undiscounted, require_model, signed
 
@@ -163,10 +163,7 @@ def _call(quantity: Callable[..., T], mdp: MDP, policy: Any, temperature: Any = 
 
 
 def _tables(equation: Equation, up_to_one: bool) -> tuple[Array, Array, Array]:
-    if up_to_one:
-        return limit.tables(equation)
-    values, advantages = equation.solve()
-    return values, values[:, None] + advantages, advantages
+    return limit.tables(equation) if up_to_one else equation.solve()
 
 
 def _values(mdp: MDP, equation: Equation, up_to_one: bool) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from jaxmdp import inputs
-from jaxmdp.core.batching import over_batch
+from jaxmdp.core.scheduling.batching import over_batch
 
 
 def as_keys(key: Any, batch: inputs.Shape = ()) -> PRNGKeyArray:

@@ -13,9 +13,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp import inputs, validation
-from jaxmdp.core import lanes, sharding
+from jaxmdp.core import lanes
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.process import Discounting, Process, Rewards
+from jaxmdp.core.scheduling import sharding
 from jaxmdp.core.successors import Successors, Transition, probabilities
 from jaxmdp.inputs import eagerly, on_host
 from jaxmdp.probabilities import blank, normalize

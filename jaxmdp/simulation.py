@@ -12,8 +12,17 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxmdp import inputs, policies
 from jaxmdp.core.memory import require_room
-from jaxmdp.core.sampling import Behaviour, Dynamics, Lottery, Move, entry, one_move, paid, tickets
-from jaxmdp.core.sharding import varying_like
+from jaxmdp.core.scheduling.sharding import varying_like
+from jaxmdp.core.transitions.sampling import (
+    Behaviour,
+    Dynamics,
+    Lottery,
+    Move,
+    entry,
+    one_move,
+    paid,
+    tickets,
+)
 from jaxmdp.inputs import nan_unless, on_host
 from jaxmdp.keys import as_keys, in_range, indices, over_keys
 from jaxmdp.model import MDP, require_model

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import jaxmdp
-from jaxmdp.core import batching, factors, on_chip, stragglers
+from jaxmdp.core.factoring import factors, on_chip
+from jaxmdp.core.scheduling import batching, stragglers
 from tests import models, reference
 from tests.reference import RTOL, relative_error
 

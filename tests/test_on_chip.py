@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import scipy.sparse.csgraph
 
-from jaxmdp.core import batching, on_chip
+from jaxmdp.core.factoring import on_chip
+from jaxmdp.core.scheduling import batching
 from tests import models, reference
 from tests.test_batching import lowered_for_cuda
 

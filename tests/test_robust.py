@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import jaxmdp
 from jaxmdp import MDP, Status, Successors, evaluate_robust, solve_robust
-from jaxmdp.core.ball import Shift, ranks
+from jaxmdp.core.transitions.ball import Shift, ranks
 from tests import models, reference, robust_reference
 
 SIZE, ACTIONS = 6, 2

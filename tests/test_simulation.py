@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
-from jaxmdp.core.sampling import Lottery
+from jaxmdp.core.transitions.sampling import Lottery
 from jaxmdp.simulation import reset, simulate, step
 from tests import models, reference
 

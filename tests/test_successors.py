@@ -10,7 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
 from jaxmdp import MDP, Status, Successors
-from jaxmdp.core import batching, listed, successors
+from jaxmdp.core import successors
+from jaxmdp.core.scheduling import batching
+from jaxmdp.core.transitions import listed
 from tests import exact, models, reference
 from tests.reference import RTOL, relative_error
 

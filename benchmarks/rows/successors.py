@@ -14,7 +14,7 @@ from benchmarks import peers
 from benchmarks.timing import Contender
 from benchmarks.workloads import Row, Settings, peak_memory
 from jaxmdp import MDP, Successors
-from jaxmdp.core.transitions import absorbing
+from jaxmdp.core.transitions.one_model import absorbing
 from tests.reference import RTOL
 
 # mdpsolver's methods take minutes between them on the large maze.

@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmdp import inputs
 from jaxmdp.core import lanes
-from jaxmdp.core.batching import over_batch
-from jaxmdp.core.long_run import Chain
+from jaxmdp.core.scheduling.batching import over_batch
+from jaxmdp.core.structure.long_run import Chain
 from jaxmdp.probabilities import explain_row, normalize, sum_tolerance
 
 Matrix = Float[Array, "S S"]

@@ -9,7 +9,7 @@ from jaxmdp import inputs
 from jaxmdp.chains.arguments import Matrix, as_chain, as_matrices, for_each
 from jaxmdp.chains.classes import labels, membership
 from jaxmdp.core import lanes
-from jaxmdp.core.linear import System
+from jaxmdp.core.linear.system import System
 from jaxmdp.core.process import Discounting
 from jaxmdp.core.products import matmul
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxmdp import counts, inputs
 from jaxmdp.chains.arguments import as_matrices, as_start, marked, require_rows, start_of
 from jaxmdp.core.memory import require_room
-from jaxmdp.core.sampling import Lottery, tickets
+from jaxmdp.core.transitions.sampling import Lottery, tickets
 from jaxmdp.keys import as_keys, in_range, indices, over_keys
 from jaxmdp.probabilities import normalize
 

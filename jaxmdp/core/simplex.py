@@ -16,7 +16,7 @@ from jax.scipy.linalg import lu_factor, lu_solve
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
-from jaxmdp.core.sharding import varying_like
+from jaxmdp.core.scheduling.sharding import varying_like
 
 # A step may take a variable this many roundings below 0, if that allows a larger pivot.
 _OVERSHOOT = 2

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxmdp import inputs, policies
 from jaxmdp.core import lanes
 from jaxmdp.core.memory import require_room
-from jaxmdp.core.sampling import Behaviour, Dynamics, Lottery, entry, tickets
+from jaxmdp.core.transitions.sampling import Behaviour, Dynamics, Lottery, entry, tickets
 from jaxmdp.inputs import nan_unless
 from jaxmdp.keys import as_keys, over_keys
 from jaxmdp.model import MDP, require_model, signed

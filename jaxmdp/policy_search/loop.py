@@ -13,9 +13,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp import inputs
-from jaxmdp.core.batching import over_batch
 from jaxmdp.core.memory import require_room
-from jaxmdp.core.sharding import varying_like
+from jaxmdp.core.scheduling.batching import over_batch
+from jaxmdp.core.scheduling.sharding import varying_like
 from jaxmdp.core.successors import probabilities
 from jaxmdp.evaluation import as_temperature
 from jaxmdp.model import MDP, require_model

@@ -15,10 +15,10 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmdp import inputs
 from jaxmdp.core import lanes
-from jaxmdp.core.batching import over_batch
 from jaxmdp.core.process import default_rtol
 from jaxmdp.core.rules import keeping_rule
-from jaxmdp.core.transitions import expectation
+from jaxmdp.core.scheduling.batching import over_batch
+from jaxmdp.core.transitions.one_model import expectation
 from jaxmdp.evaluation import expected_return, values_and_advantages
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process, signed

@@ -13,11 +13,11 @@ from jaxtyping import Array, Float, Int
 
 from jaxmdp import inputs
 from jaxmdp.core import lanes
-from jaxmdp.core.ball import ranks
-from jaxmdp.core.batching import over_batch
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.products import dot
+from jaxmdp.core.scheduling.batching import over_batch
 from jaxmdp.core.successors import Successors
+from jaxmdp.core.transitions.ball import ranks
 from jaxmdp.model import MDP
 from jaxmdp.pomdp.filtering import Sensor, conditioned
 from jaxmdp.pomdp.model import POMDP, as_beliefs, derived, ended, require_pomdp, rewards

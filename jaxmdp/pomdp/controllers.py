@@ -12,10 +12,10 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmdp import evaluation, inputs
 from jaxmdp.core import lanes, successors
-from jaxmdp.core.batching import over_batch
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.products import dot
 from jaxmdp.core.rules import jvp_of_perturbed
+from jaxmdp.core.scheduling.batching import over_batch
 from jaxmdp.core.successors import Successors
 from jaxmdp.model import MDP
 from jaxmdp.pomdp.model import (

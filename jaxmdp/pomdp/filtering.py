@@ -11,10 +11,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp import inputs
 from jaxmdp.core import lanes
-from jaxmdp.core.gate import for_any_member
 from jaxmdp.core.memory import require_room
-from jaxmdp.core.prediction import Predictor, safe_log
-from jaxmdp.core.sampling import entry
+from jaxmdp.core.scheduling.gate import for_any_member
+from jaxmdp.core.transitions.prediction import Predictor, safe_log
+from jaxmdp.core.transitions.sampling import entry
 from jaxmdp.inputs import nan_unless
 from jaxmdp.keys import in_range, indices
 from jaxmdp.pomdp.model import POMDP, as_beliefs, known_available, moves, require_pomdp

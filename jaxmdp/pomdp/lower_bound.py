@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmdp.core import lanes
 from jaxmdp.core.process import default_rtol
 from jaxmdp.core.products import dot
-from jaxmdp.core.transitions import expectation
+from jaxmdp.core.transitions.one_model import expectation
 from jaxmdp.model import as_process, signed
 from jaxmdp.pomdp import controllers
 from jaxmdp.pomdp.model import POMDP, moves, rewards

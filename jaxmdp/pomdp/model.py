@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from jaxmdp import inputs, model
 from jaxmdp.core import lanes
 from jaxmdp.core.successors import Transition
-from jaxmdp.core.transitions import absorbing
+from jaxmdp.core.transitions.one_model import absorbing
 from jaxmdp.model import MDP, as_process, require_model, signed
 from jaxmdp.probabilities import explain_row, normalize
 

@@ -12,12 +12,12 @@ from jaxtyping import Array, Float, Int
 
 from jaxmdp import inputs
 from jaxmdp.core import lanes
-from jaxmdp.core.batching import over_batch
-from jaxmdp.core.estimate import rounding_factor
+from jaxmdp.core.iteration.estimate import rounding_factor
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.process import default_rtol
 from jaxmdp.core.products import dot
 from jaxmdp.core.rules import keeping_rule
+from jaxmdp.core.scheduling.batching import over_batch
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import as_process, signed
 from jaxmdp.pomdp import lower_bound, upper_bound

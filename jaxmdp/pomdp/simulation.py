@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxmdp import inputs
 from jaxmdp.core.memory import require_room
-from jaxmdp.core.sampling import Dynamics, Lottery, entry, tickets
+from jaxmdp.core.transitions.sampling import Dynamics, Lottery, entry, tickets
 from jaxmdp.keys import as_keys, in_range, over_keys
 from jaxmdp.pomdp.controllers import Controller, as_controller, clean, memoryless
 from jaxmdp.pomdp.filtering import Sensor

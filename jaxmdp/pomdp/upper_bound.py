@@ -16,9 +16,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp.core import lanes
-from jaxmdp.core.estimate import rounding_factor
-from jaxmdp.core.greedy import Maximum
-from jaxmdp.core.iteration import NO_LIMIT
+from jaxmdp.core.iteration.estimate import rounding_factor
+from jaxmdp.core.iteration.greedy import Maximum
+from jaxmdp.core.iteration.methods import NO_LIMIT
 from jaxmdp.core.process import default_rtol
 from jaxmdp.core.products import dot
 from jaxmdp.model import as_process, signed

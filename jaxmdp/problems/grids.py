@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxmdp import inputs
-from jaxmdp.core.batching import over_batch
 from jaxmdp.core.memory import require_room
+from jaxmdp.core.scheduling.batching import over_batch
 from jaxmdp.core.successors import Successors, Transition, probabilities
 from jaxmdp.model import MDP
 from jaxmdp.problems.random import model_keys

@@ -10,8 +10,8 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxmdp import inputs
-from jaxmdp.core.batching import over_batch
 from jaxmdp.core.memory import require_room
+from jaxmdp.core.scheduling.batching import over_batch
 from jaxmdp.keys import as_keys
 from jaxmdp.model import MDP
 

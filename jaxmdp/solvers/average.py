@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmdp.core import limit, shortcut
-from jaxmdp.core.batching import over_batch, scheduled
-from jaxmdp.core.gate import only_if_needed
-from jaxmdp.core.greedy import Maximum
-from jaxmdp.core.implicit import Equation
-from jaxmdp.core.long_run import gain_and_bias
+from jaxmdp.core.iteration.greedy import Maximum
+from jaxmdp.core.linear.implicit import Equation
 from jaxmdp.core.process import Process
+from jaxmdp.core.scheduling.batching import over_batch, scheduled
+from jaxmdp.core.scheduling.gate import only_if_needed
+from jaxmdp.core.structure.long_run import gain_and_bias
+from jaxmdp.core.undiscounted import limit, shortcut
 from jaxmdp.evaluation import for_policy
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process, require_model, signed
 from jaxmdp.solvers import newton, undiscounted
-from jaxmdp.solvers.solution import Status
+from jaxmdp.solvers.solution import Reported, Status, certain
 from jaxmdp.summary import summary
 
 
@@ -39,7 +39,7 @@ class AverageReward:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class AverageSolution(AverageReward):
+class AverageSolution(AverageReward, Reported):
     """The best gain, and the best bias of the policies that earn it.
 
     Attributes:
@@ -62,12 +62,7 @@ class AverageSolution(AverageReward):
     @property
     def policy(self) -> Float[Array, "*batch S A"]:
         """`actions` as probabilities."""
-        policy = jax.nn.one_hot(self.actions, self.optimal_actions.shape[-1], dtype=self.gain.dtype)
-        return jnp.where(self.actions[..., None] < 0, jnp.nan, policy)
-
-    @property
-    def converged(self) -> Bool[Array, "*batch"]:
-        return self.status == Status.CONVERGED.value
+        return certain(self.actions, self.optimal_actions.shape[-1], self.gain.dtype)
 
 
 def evaluate_average(mdp: MDP, policy: Any = None, *, temperature: Any = 0.0) -> AverageReward:

@@ -17,11 +17,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes, simplex
-from jaxmdp.core.greedy import Maximum
-from jaxmdp.core.linear import System
+from jaxmdp.core.iteration.greedy import Maximum
+from jaxmdp.core.linear.system import System
 from jaxmdp.core.process import Rewards, default_rtol
 from jaxmdp.core.products import dot
-from jaxmdp.core.sharding import varying_like
+from jaxmdp.core.scheduling.sharding import varying_like
 from jaxmdp.model import MDP, as_process
 from jaxmdp.solvers import newton
 from jaxmdp.solvers.solution import Status

@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxmdp import inputs
-from jaxmdp.core.batching import over_batch
 from jaxmdp.core.memory import require_room
+from jaxmdp.core.scheduling.batching import over_batch
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process, signed
 from jaxmdp.solvers import column_generation
 from jaxmdp.solvers.column_generation import Problem, pool_size, total
 from jaxmdp.solvers.newton import require_discounting
-from jaxmdp.solvers.solution import Status
+from jaxmdp.solvers.solution import Reported, Status
 from jaxmdp.summary import summary
 
 _ITERATIONS_PER_BUDGET = 200
@@ -25,7 +25,7 @@ _ITERATIONS_PER_BUDGET = 200
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class ConstrainedSolution:
+class ConstrainedSolution(Reported):
     """The best policy within the budgets, after the model's batch axes.
 
     If the status is `INFEASIBLE`, `policy` is one that comes close, `expected_return` is `-inf`
@@ -51,10 +51,6 @@ class ConstrainedSolution:
         return summary(
             self, ("expected_return", "expected_costs", "multipliers", "iterations"), Status
         )
-
-    @property
-    def converged(self) -> Bool[Array, "*batch"]:
-        return self.status == Status.CONVERGED.value
 
 
 def solve_constrained(

@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxmdp.core import limit
-from jaxmdp.core.batching import over_batch
-from jaxmdp.core.greedy import Maximum
-from jaxmdp.core.implicit import Equation, FixedPoint
-from jaxmdp.core.iteration import Method
-from jaxmdp.inputs import nan_unless
+from jaxmdp.core.iteration.greedy import Maximum
+from jaxmdp.core.iteration.methods import Method
+from jaxmdp.core.linear.implicit import Equation, FixedPoint
+from jaxmdp.core.scheduling.batching import over_batch
+from jaxmdp.core.undiscounted import limit
 from jaxmdp.model import MDP, as_process, may_be_undiscounted, require_model, signed
 from jaxmdp.solvers import newton, undiscounted
-from jaxmdp.solvers.solution import Solution, Status
+from jaxmdp.solvers.solution import Solution
 
 
 def solve(
@@ -49,8 +48,6 @@ def solve(
     """
     require_model(mdp)
     up_to_one = may_be_undiscounted(mdp)
-    if up_to_one and isinstance(warm_start, Solution):
-        warm_start = jnp.where(jnp.isinf(warm_start.values), 0, warm_start.values)
     limits, warm_start = newton.options(mdp, method, rtol, max_iterations, warm_start, progress)
     return _solve_batch(mdp, up_to_one, method, limits, warm_start)
 
@@ -84,23 +81,7 @@ def _up_to_one(
         process, Maximum(), applies, method, limits, warm_start, mdp._valid
     )
     best = undiscounted.finish(process, applies, limits, near)
-    unbounded = (best.status == Status.CONVERGED.value) & (best.long_run.gain != 0).any()
-    status = jnp.where(unbounded, Status.UNBOUNDED.value, best.status)
-
-    def either(at_one: Array, below_one: Array) -> Array:
-        return jnp.where(applies, at_one, below_one)
-
-    actions, valid = either(best.actions, near.actions), near.status != Status.INVALID.value
+    equation = Equation(process, jnp.where(applies, best.actions, near.actions))
     point = FixedPoint(near.gain, near.deviation, near.advantages)
-    tables = limit.tables(Equation(process, actions), best.long_run, point)
-    values, q_values, advantages = (signed(mdp, table) * nan_unless(valid) for table in tables)
-    return Solution(
-        values=values,
-        q_values=q_values,
-        advantages=advantages,
-        actions=jnp.where(valid, actions, -1),
-        optimal_actions=either(best.optimal_actions, near.optimal_actions) & valid,
-        error_bound=either(best.bias_bound, near.error_bound) * nan_unless(valid),
-        iterations=either(best.iterations, near.iterations),
-        status=either(status, near.status),
-    )
+    tables = limit.tables(equation, best.long_run, point)
+    return undiscounted.solution(mdp, applies, best, near, tables)

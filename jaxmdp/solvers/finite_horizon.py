@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp import inputs, policies
-from jaxmdp.core import horizon as core
-from jaxmdp.core.batching import over_batch
-from jaxmdp.core.greedy import Maximum
-from jaxmdp.core.induction import Follow, Rule, Schedule, discounted_count
+from jaxmdp.core.horizon import plans as core
+from jaxmdp.core.horizon.induction import Follow, Rule, Schedule, discounted_count
+from jaxmdp.core.iteration.greedy import Maximum
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.process import Process, default_rtol
+from jaxmdp.core.scheduling.batching import over_batch
 from jaxmdp.evaluation import as_temperature
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process, require_model, signed

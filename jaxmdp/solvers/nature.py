@@ -5,7 +5,7 @@ the iteration ends (Hoffman and Karp, 1966). Changing both at once can cycle. On
 regret, the agent's residuals are those of the robust equation, and its error bound carries over.
 
 Nature may need differences of values that their rounding hides. The values so far are then banked,
-as in `core/estimate`, and the rounds that follow find only their small errors.
+as in `core/iteration/estimate`, and the rounds that follow find only their small errors.
 """
 
 import dataclasses
@@ -18,13 +18,13 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes, successors
-from jaxmdp.core.ball import Shift, ranks
-from jaxmdp.core.estimate import rounding_factor
-from jaxmdp.core.gate import for_any_member, if_needed, only_if_needed
-from jaxmdp.core.implicit import FixedPoint
+from jaxmdp.core.iteration.estimate import rounding_factor
+from jaxmdp.core.linear.implicit import FixedPoint
 from jaxmdp.core.process import Process, Rewards
+from jaxmdp.core.scheduling.gate import for_any_member, if_needed, only_if_needed
 from jaxmdp.core.successors import Successors, probabilities
-from jaxmdp.core.transitions import expectation
+from jaxmdp.core.transitions.ball import Shift, ranks
+from jaxmdp.core.transitions.one_model import expectation
 from jaxmdp.model import MDP, as_process, signed
 
 # Good news may travel one state a round. This many more rounds mean that rounding is in the way.

@@ -11,15 +11,16 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp import inputs
-from jaxmdp.core import iteration, lanes, rounds, ties
-from jaxmdp.core.batching import scheduled
-from jaxmdp.core.greedy import Greedy, Softmax
-from jaxmdp.core.iteration import NO_LIMIT, Method, Progress
+from jaxmdp.core import lanes
+from jaxmdp.core.iteration import methods, rounds, ties
+from jaxmdp.core.iteration.greedy import Greedy, Softmax
+from jaxmdp.core.iteration.methods import NO_LIMIT, Method, Progress
 from jaxmdp.core.process import Discounting, Process, Rewards, default_rtol
+from jaxmdp.core.scheduling.batching import scheduled
 from jaxmdp.core.transitions import Transitions
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, may_be_undiscounted, require_model, signed
-from jaxmdp.solvers.solution import Solution, Status
+from jaxmdp.solvers.solution import Solution, Status, verdict
 
 
 class Limits(NamedTuple):
@@ -28,6 +29,10 @@ class Limits(NamedTuple):
     rtol: Float[Array, ""]
     iterations: Float[Array, ""]
     bar: tuple[()] | None = None  # present if progress is shown, so that `jit` can tell
+
+    @property
+    def allowed(self) -> Int[Array, ""]:
+        return jnp.minimum(self.iterations, NO_LIMIT).astype(jnp.int32)
 
 
 class Optimum(NamedTuple):
@@ -43,12 +48,12 @@ class Optimum(NamedTuple):
     iterations: Int[Array, "..."]
     status: Int[Array, "..."]
 
-    def solution(self, mdp: MDP, values: Array, advantages: Array) -> Solution:
-        """The result in the model's own units, given values and advantages with derivatives."""
+    def solution(self, mdp: MDP, values: Array, q_values: Array, advantages: Array) -> Solution:
+        """The result in the model's own units, given its tables with their derivatives."""
         valid = self.status != Status.INVALID.value
         return Solution(
             values=signed(mdp, values) * nan_unless(valid),
-            q_values=signed(mdp, values[:, None] + advantages) * nan_unless(valid),
+            q_values=signed(mdp, q_values) * nan_unless(valid),
             advantages=signed(mdp, advantages) * nan_unless(valid),
             actions=jnp.where(valid, self.actions, -1),
             optimal_actions=self.optimal_actions & valid,
@@ -80,8 +85,9 @@ def options(
     if max_iterations is not None:
         limit = inputs.scalar("max_iterations", max_iterations, 1)
     if warm_start is not None:
-        values = warm_start.values if isinstance(warm_start, Solution) else warm_start
-        values = inputs.bounded("warm_start", values)
+        if isinstance(warm_start, Solution):
+            warm_start = jnp.where(jnp.isinf(warm_start.values), 0, warm_start.values)
+        values = inputs.bounded("warm_start", warm_start)
         values = inputs.with_batch("warm_start", values, mdp.batch_shape, (mdp.num_states,))
         warm_start = inputs.on_device("warm_start", values, mdp.dtype)
     rtol, limit = (x if hasattr(x, "astype") else np.asarray(x) for x in (rtol, limit))
@@ -101,7 +107,7 @@ def settle(
     valid &= (process.discounting.leak > 0) & (limits.rtol >= 0) & (limits.iterations >= 1)
     if warm_start is not None:
         valid &= jnp.isfinite(warm_start).all()
-    limit = jnp.minimum(limits.iterations, NO_LIMIT).astype(jnp.int32)
+    limit = limits.allowed
     # A NaN tolerance stops a lane at once.
     process, greedy, rtol, start = lax.stop_gradient(
         (process, greedy, limits.rtol * nan_unless(valid), warm_start)
@@ -126,10 +132,10 @@ def _solve_lanes(
     num_lanes: int,
     method: Method,
 ) -> Optimum:
-    loop, start = iteration.begin(
+    loop, start = methods.begin(
         transitions, rewards, discounting, num_lanes, rtol, limit, warm_start, greedy
     )
-    progress = iteration.run(loop, start, method) if finished is None else finished
+    progress = methods.run(loop, start, method) if finished is None else finished
     bellman, bank, estimate, leak = loop.bellman, progress.bank, progress.estimate, discounting.leak
     gain, deviation = bank.total(estimate)
     advantages = lanes.stored(greedy.advantages(estimate.q_values))
@@ -173,7 +179,6 @@ def _solve_lanes(
     converged = (rtol >= attainable) | (2 * error_bound <= rtol * scale)
     converged &= estimate.accurate & jnp.isfinite(size)
     out_of_time = ~estimate.accurate & (progress.iterations >= limit)
-    failure = jnp.where(out_of_time, Status.MAX_ITERATIONS.value, Status.PRECISION_LIMIT.value)
     return Optimum(
         gain=gain,
         deviation=deviation,
@@ -183,7 +188,7 @@ def _solve_lanes(
         optimal_actions=optimal,
         error_bound=error_bound,
         iterations=progress.iterations,
-        status=jnp.where(converged, Status.CONVERGED.value, failure).astype(jnp.int32),
+        status=verdict(converged, out_of_time),
     )
 
 

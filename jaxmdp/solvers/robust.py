@@ -9,10 +9,10 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from jaxmdp import inputs, policies
-from jaxmdp.core.batching import over_batch
-from jaxmdp.core.greedy import Maximum
-from jaxmdp.core.implicit import Equation, FixedPoint
+from jaxmdp.core.iteration.greedy import Maximum
+from jaxmdp.core.linear.implicit import Equation, FixedPoint
 from jaxmdp.core.process import Process, default_rtol
+from jaxmdp.core.scheduling.batching import over_batch
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, signed
 from jaxmdp.solvers import newton
@@ -107,7 +107,7 @@ def _evaluate_batch(mdp: MDP, policy: Array, radius: Array, optimistic: bool) ->
         respond = Partial(_follow, policy)
         nature = Nature.of(mdp, radius, optimistic)
         end = nature.play(respond, default_rtol(mdp.dtype) * _NATURES_SHARE, None)
-        values, _ = Equation(nature.process(end.shift), policy).solve(end.point)
+        values, *_ = Equation(nature.process(end.shift), policy).solve(end.point)
         return signed(mdp, values) * nan_unless(end.settled & nature.valid & good.all())
 
     return over_batch(one, len(mdp.batch_shape))(mdp, policy, radius)

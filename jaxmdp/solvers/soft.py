@@ -10,20 +10,21 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp import inputs
-from jaxmdp.core import lanes, limit, soft_iteration
-from jaxmdp.core.batching import over_batch, scheduled
-from jaxmdp.core.gate import if_needed
-from jaxmdp.core.greedy import Softmax
-from jaxmdp.core.implicit import Equation
-from jaxmdp.core.iteration import NO_LIMIT, Method
+from jaxmdp.core import lanes
+from jaxmdp.core.iteration.greedy import Softmax
+from jaxmdp.core.iteration.methods import Method
+from jaxmdp.core.linear.implicit import Equation
+from jaxmdp.core.linear.soft_implicit import SoftPoint, differentiable
 from jaxmdp.core.process import Process, Rewards
-from jaxmdp.core.soft_implicit import SoftPoint, differentiable
-from jaxmdp.core.soft_iteration import SoftOptimum
+from jaxmdp.core.scheduling.batching import over_batch, scheduled
+from jaxmdp.core.scheduling.gate import if_needed
+from jaxmdp.core.undiscounted import limit, soft_iteration
+from jaxmdp.core.undiscounted.soft_iteration import SoftOptimum
 from jaxmdp.inputs import nan_unless, subscript
 from jaxmdp.model import MDP, as_process, may_be_undiscounted, require_model, signed
 from jaxmdp.probabilities import blank, sum_tolerance
 from jaxmdp.solvers import newton, undiscounted
-from jaxmdp.solvers.solution import SoftSolution, Solution, Status
+from jaxmdp.solvers.solution import SoftSolution, Status, verdict
 
 _optimise = scheduled(soft_iteration.optimise)
 
@@ -62,8 +63,6 @@ def solve_soft(
     """
     require_model(mdp)
     up_to_one = may_be_undiscounted(mdp)
-    if up_to_one and isinstance(warm_start, Solution):
-        warm_start = jnp.where(jnp.isinf(warm_start.values), 0, warm_start.values)
     limits, warm_start = newton.options(mdp, method, rtol, max_iterations, warm_start, progress)
     temperature = inputs.bounded("temperature", temperature, 0)
     may_be_cold = up_to_one and (
@@ -111,7 +110,7 @@ def _below_one(
     point = differentiable(Equation(process, optimum.actions), softmax, _point(optimum))
     values = point.gain / process.discounting.leak + point.deviation
     log_policy = point.log_policy * nan_unless(optimum.status != Status.INVALID.value)
-    solution = optimum.solution(mdp, values, point.advantages)
+    solution = optimum.solution(mdp, values, values[:, None] + point.advantages, point.advantages)
     return SoftSolution(**vars(solution), log_policy=log_policy)
 
 
@@ -144,22 +143,9 @@ def _up_to_one(
         limit.diverge(q_values, jnp.where(available, earned.gain_ahead, 0)),
         limit.diverge(point.advantages, jnp.where(available, earned.gain_gaps, 0)),
     )
-
-    valid = near.status != Status.INVALID.value
-    values, q_values, advantages = (signed(mdp, table) * nan_unless(valid) for table in tables)
-    unbounded = (best.status == Status.CONVERGED.value) & (earned.gain != 0).any()
-    status = jnp.where(unbounded, Status.UNBOUNDED.value, best.status)
-    return SoftSolution(
-        values=values,
-        q_values=q_values,
-        advantages=advantages,
-        actions=jnp.where(valid, jnp.where(applies, best.actions, near.actions), -1),
-        optimal_actions=jnp.where(applies, best.optimal_actions, near.optimal_actions) & valid,
-        error_bound=jnp.where(applies, best.bias_bound, near.error_bound) * nan_unless(valid),
-        iterations=jnp.where(applies, best.iterations, near.iterations),
-        status=jnp.where(applies, status, near.status),
-        log_policy=point.log_policy * nan_unless(valid),
-    )
+    solution = undiscounted.solution(mdp, applies, best, near, tables)
+    log_policy = point.log_policy * nan_unless(near.status != Status.INVALID.value)
+    return SoftSolution(**vars(solution), log_policy=log_policy)
 
 
 def _finish(
@@ -168,8 +154,7 @@ def _finish(
     """`undiscounted.finish` for the soft maximum, and the log policy."""
     (transition, rewards, discounting), softmax = lax.stop_gradient((process, softmax))
     valid = start.status != Status.INVALID.value
-    allowed = jnp.minimum(limits.iterations, NO_LIMIT).astype(jnp.int32)
-    steps = jnp.where(applies & valid, jnp.maximum(allowed - start.iterations, 0) + 1, 0)
+    steps = undiscounted.steps_left(applies & valid, limits, start)
     problem = transition, rewards, discounting.terminal, softmax, start.advantages, steps
     found = if_needed(steps > 0, lambda: _optimise(*problem), SoftOptimum.zeros(rewards.mean))
 
@@ -177,9 +162,7 @@ def _finish(
     scale = lanes.peak(jnp.where(earned.gain == 0, earned.bias, 0))
     precise = limits.rtol >= 4 * softmax.rounding(rewards.mean)
     precise |= found.error_bound <= limits.rtol * scale
-    out_of_time = ~found.accurate & (iterations >= allowed)
-    failure = jnp.where(out_of_time, Status.MAX_ITERATIONS.value, Status.PRECISION_LIMIT.value)
-    status = jnp.where(found.accurate & precise, Status.CONVERGED.value, failure)
+    status = verdict(found.accurate & precise, ~found.accurate & (iterations >= limits.allowed))
     gaps = (lanes.best(found.log_policy)[:, None] - found.log_policy) * softmax.temperature[:, None]
     best = undiscounted.Best(
         long_run=earned,
@@ -188,7 +171,7 @@ def _finish(
         gain_bound=lanes.peak(earned.gain_error),
         bias_bound=found.error_bound,
         iterations=iterations,
-        status=jnp.where(valid, status, Status.INVALID.value).astype(jnp.int32),
+        status=jnp.where(valid, status, Status.INVALID.value),
     )
     return best, found.log_policy
 

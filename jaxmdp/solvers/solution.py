@@ -27,9 +27,24 @@ class Status(enum.IntEnum):
     """A traced input was bad. Results are NaN and actions are -1."""
 
 
+def verdict(accurate: Bool[Array, "..."], out_of_time: Bool[Array, "..."]) -> Int[Array, "..."]:
+    failure = jnp.where(out_of_time, Status.MAX_ITERATIONS.value, Status.PRECISION_LIMIT.value)
+    return jnp.where(accurate, Status.CONVERGED.value, failure).astype(jnp.int32)
+
+
+class Reported:
+    """A result with a `Status` for each batch member."""
+
+    status: Int[Array, "*batch"]
+
+    @property
+    def converged(self) -> Bool[Array, "*batch"]:
+        return self.status == Status.CONVERGED.value
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Solution:
+class Solution(Reported):
     """Optimal values and actions, after the model's batch axes. Costs, if the model holds costs.
 
     Attributes:
@@ -58,11 +73,7 @@ class Solution:
     @property
     def policy(self) -> Float[Array, "*batch S A"]:
         """`actions` as probabilities."""
-        return _certain(self.actions, self.advantages.shape[-1], self.values.dtype)
-
-    @property
-    def converged(self) -> Bool[Array, "*batch"]:
-        return self.status == Status.CONVERGED.value
+        return certain(self.actions, self.advantages.shape[-1], self.values.dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -84,7 +95,7 @@ class SoftSolution(Solution):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class FiniteHorizonSolution:
+class FiniteHorizonSolution(Reported):
     """Optimal values and actions for each of `T` steps, after the model's batch axes.
 
     Attributes:
@@ -108,7 +119,7 @@ class FiniteHorizonSolution:
     def policy(self) -> Float[Array, "*batch T S A"]:
         """The probability of each action."""
         if self._log_policy is None:
-            return _certain(self.actions, self.num_actions, self.values.dtype)
+            return certain(self.actions, self.num_actions, self.values.dtype)
         return jnp.exp(self._log_policy)
 
     @property
@@ -116,11 +127,7 @@ class FiniteHorizonSolution:
         """The logarithm of `policy`, accurate even where that underflows."""
         return jnp.log(self.policy) if self._log_policy is None else self._log_policy
 
-    @property
-    def converged(self) -> Bool[Array, "*batch"]:
-        return self.status == Status.CONVERGED.value
 
-
-def _certain(actions: Int[Array, "..."], num_actions: int, dtype: jnp.dtype) -> Array:
+def certain(actions: Int[Array, "..."], num_actions: int, dtype: jnp.dtype) -> Array:
     policy = jax.nn.one_hot(actions, num_actions, dtype=dtype)
     return jnp.where(actions[..., None] < 0, jnp.nan, policy)

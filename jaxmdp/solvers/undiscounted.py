@@ -9,15 +9,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmdp.core import bias_iteration, detours, lanes
-from jaxmdp.core.batching import scheduled
-from jaxmdp.core.expansion import LongRun
-from jaxmdp.core.gate import if_needed
-from jaxmdp.core.greedy import Greedy
-from jaxmdp.core.iteration import NO_LIMIT, Method
+from jaxmdp.core import lanes
+from jaxmdp.core.iteration.greedy import Greedy
+from jaxmdp.core.iteration.methods import Method
 from jaxmdp.core.process import Process
+from jaxmdp.core.scheduling.batching import scheduled
+from jaxmdp.core.scheduling.gate import if_needed
+from jaxmdp.core.undiscounted import bias_iteration, detours
+from jaxmdp.core.undiscounted.expansion import LongRun
+from jaxmdp.model import MDP
 from jaxmdp.solvers import newton
-from jaxmdp.solvers.solution import Status
+from jaxmdp.solvers.solution import Solution, Status, verdict
 
 # The smallest leak that discounted solving is built for, and one that sweeps alone can afford.
 _LEAK, _LEAK_FOR_SWEEPS = 1e-4, 1e-2
@@ -72,13 +74,34 @@ def finish(
     return if_needed(wanted, lambda: _improve(process, wanted, limits, start), skipped)
 
 
+def steps_left(wanted: Array, limits: newton.Limits, start: newton.Optimum) -> Int[Array, ""]:
+    # Evaluating the last policy is no further backup, so it is never cut.
+    return jnp.where(wanted, jnp.maximum(limits.allowed - start.iterations, 0) + 1, 0)
+
+
+def solution(
+    mdp: MDP, applies: Bool[Array, ""], best: Best, near: newton.Optimum, tables: tuple[Array, ...]
+) -> Solution:
+    """The result in the model's own units: `best` if discount 1 `applies`, and otherwise `near`.
+
+    `tables` holds the values, Q-values and advantages, with their derivatives.
+    """
+    unbounded = (best.status == Status.CONVERGED.value) & (best.long_run.gain != 0).any()
+    at_one = near._replace(
+        actions=best.actions,
+        optimal_actions=best.optimal_actions,
+        error_bound=best.bias_bound,
+        iterations=best.iterations,
+        status=jnp.where(unbounded, Status.UNBOUNDED.value, best.status),
+    )
+    return lanes.select(applies, at_one, near).solution(mdp, *tables)
+
+
 def _improve(
     process: Process, wanted: Bool[Array, ""], limits: newton.Limits, start: newton.Optimum
 ) -> Best:
     transition, rewards, discounting = process
-    allowed = jnp.minimum(limits.iterations, NO_LIMIT).astype(jnp.int32)
-    # Evaluating the last policy is no further backup, so it is never cut.
-    steps = jnp.where(wanted, jnp.maximum(allowed - start.iterations, 0) + 1, 0)
+    steps = steps_left(wanted, limits, start)
     found = _optimise(transition, rewards, discounting.terminal, start.actions, steps)
     sure = found.lasting | found.passing
     doubtful = (found.tied & ~sure).any(1)
@@ -95,9 +118,7 @@ def _improve(
         jnp.where(long_run.gain == 0, long_run.bias, 0)
     )
     iterations = start.iterations + found.steps - 1
-    out_of_time = ~found.finished & (iterations >= allowed)
-    failure = jnp.where(out_of_time, Status.MAX_ITERATIONS.value, Status.PRECISION_LIMIT.value)
-    status = jnp.where(found.accurate & precise, Status.CONVERGED.value, failure)
+    out_of_time = ~found.finished & (iterations >= limits.allowed)
     return Best(
         long_run=long_run,
         actions=found.actions,
@@ -105,5 +126,5 @@ def _improve(
         gain_bound=jnp.where(found.accurate, found.gain_error, jnp.inf),
         bias_bound=jnp.where(found.accurate, bias_bound, jnp.inf),
         iterations=iterations,
-        status=status.astype(jnp.int32),
+        status=verdict(found.accurate & precise, out_of_time),
     )

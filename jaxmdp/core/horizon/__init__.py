@@ -1,0 +1,1 @@
+"""Backward induction and its derivatives."""

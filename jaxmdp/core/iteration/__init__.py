@@ -1,0 +1,1 @@
+"""The discounted Bellman iteration, and the proof that it has finished."""

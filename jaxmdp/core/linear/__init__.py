@@ -1,0 +1,1 @@
+"""A policy's linear system, and the derivatives that come from it."""

@@ -1,0 +1,115 @@
+"""The transposed system `x = source + discount * x @ P`, by iterative refinement over lanes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxmdp.core import lanes
+from jaxmdp.core.factoring.factors import Factors
+from jaxmdp.core.iteration import series
+from jaxmdp.core.iteration.estimate import rounding_factor
+from jaxmdp.core.process import Discounting, default_rtol
+from jaxmdp.core.scheduling.stragglers import more_than
+from jaxmdp.core.transitions import matrix_free
+from jaxmdp.core.transitions.dense import Stacked
+from jaxmdp.core.transitions.listed import Listed
+from jaxmdp.core.transitions.split import Split
+
+
+class Visits(NamedTuple):
+    """An estimate of the discounted visits to each state."""
+
+    counts: Float[Array, "S L"]
+    residual: Float[Array, "S L"]
+    done: Bool[Array, "L"]
+
+    @classmethod
+    def start(cls, source: Float[Array, "S L"]) -> "Visits":
+        return cls(jnp.zeros_like(source), source, jnp.zeros(source.shape[1:], bool))
+
+
+def _mass(vector: Float[Array, "S L"]) -> Float[Array, "L"]:
+    return lanes.total(jnp.abs(vector), 0)
+
+
+class Transposed(NamedTuple):
+    chain: Stacked | Listed | Split
+    discounting: Discounting
+    source: Float[Array, "S L"]
+
+    def by_sweeps(self, state: Visits, budget: Array, spare: int) -> Visits:
+        """Refines until done, or until more than `budget` further sweeps seem needed."""
+        discount = self.discounting.state_discount
+
+        def approximate(state: Visits) -> tuple[Array, Array, Array]:
+            # Without terminal states the total is known, which removes the slowest mode.
+            total = lanes.total(state.residual, 0) / self.discounting.leak
+            total = jnp.where(self.discounting.terminal.any(0), 0, total)
+            guess = jnp.broadcast_to(total / len(state.counts), state.counts.shape)
+            first = state.residual - guess + self.chain.push(discount * guess)
+            size = _mass(first)
+            floor = self._rounding * (jnp.abs(total) + size)
+            goal = jnp.maximum(self._tolerance(state.counts + guess + first) / 2, floor)
+            rest = series.partial_sum(
+                lambda term: self.chain.push(discount * term),
+                lambda term: (term, _mass(term)),
+                first,
+                target=jnp.where(state.done, jnp.inf, goal),
+                is_slow=lambda now, steps: series.too_slow(size, now, goal, steps, budget),
+                spare=spare,
+            )
+            return guess + rest.total, rest.size + floor, rest.slow
+
+        return self._refine(state, approximate, spare)
+
+    def by_factors(self, state: Visits, factors: Factors) -> Visits:
+        """Refines until done. Lanes in which refinement fails become NaN."""
+
+        def approximate(state: Visits) -> tuple[Array, Array, Array]:
+            correction = factors.solve(state.residual, transpose=True)
+            missed = jnp.zeros_like(correction[0])
+            if matrix_free(self.chain):
+                missed = _mass(self._after(state.residual, correction))
+            return correction, missed, jnp.zeros_like(state.done)
+
+        # Sweeps that gave up may have left a worse residual than the source itself.
+        state = lanes.select(state.done, state, Visits.start(self.source))
+        counts, residual, done = self._refine(state, approximate, 0)
+        return Visits(jnp.where(done, counts, jnp.nan), residual, jnp.ones_like(done))
+
+    @property
+    def _rounding(self) -> float:
+        return rounding_factor(len(self.source)) * float(jnp.finfo(self.source.dtype).eps)
+
+    def _tolerance(self, counts: Float[Array, "S L"]) -> Float[Array, "L"]:
+        # A residual adds at most its mass, divided by the leak, to the visits of any state.
+        return default_rtol(counts.dtype) / 2 * self.discounting.leak * jnp.abs(counts).max(0)
+
+    def _after(self, residual: Array, correction: Array) -> Float[Array, "S L"]:
+        """The residual that `correction` leaves."""
+        discount, leak = self.discounting.state_discount, self.discounting.state_leak
+        return residual - leak * correction + self.chain.net_inflow(discount * correction)
+
+    def _refine(
+        self, state: Visits, approximate: Callable[[Visits], tuple[Array, Array, Array]], spare: int
+    ) -> Visits:
+        """`approximate` gives a correction, the residual's mass after it, and if it was slow."""
+
+        def step(carry: tuple[Visits, Array]) -> tuple[Visits, Array]:
+            state, _ = carry
+            correction, missed, slow = approximate(state)
+            correction = jnp.where(state.done, 0, correction)
+            counts = state.counts + correction
+            missed += self._rounding * _mass(correction)
+            done = state.done | ~(missed > self._tolerance(counts))  # NaN also ends a lane
+
+            going = more_than(spare, ~done) & ~more_than(spare, slow)
+            residual = lanes.when(going, lambda x: self._after(x, correction), state.residual)
+            first_step = (state.counts == 0).all(0)
+            helped = first_step | (_mass(residual) < _mass(state.residual) / 2)
+            return Visits(counts, residual, done), going & more_than(spare // 2, ~done & helped)
+
+        return lax.while_loop(lambda carry: carry[1], step, (state, ~state.done.all()))[0]

@@ -1,0 +1,1 @@
+"""A chain's classes and long-run behaviour."""

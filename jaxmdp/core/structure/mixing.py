@@ -1,0 +1,91 @@
+"""Long-run answers by sweeps, for large chains that soon forget where they started, over lanes.
+
+Small changes from one sweep to the next prove nothing: there may be several closed classes, or
+nearly so. `forgets` rules that out. Lanes in which anything here fails are left to `anchored`.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmdp.core import lanes
+from jaxmdp.core.process import default_rtol
+from jaxmdp.core.transitions import Transitions, matrix_free
+from jaxmdp.core.transitions.dense import OnChip, Stacked
+from jaxmdp.core.transitions.listed import Listed
+
+_SWEEPS_PER_CHECK = 2
+# Converging within this many sweeps also limits how far they can magnify rounding.
+_MAX_SWEEPS = 100
+
+
+def pays(chain: Transitions) -> bool:
+    """Whether sweeps can be much cheaper than inverting the chain."""
+    return matrix_free(chain) or (isinstance(chain, Stacked) and not isinstance(chain, OnChip))
+
+
+class Faded(NamedTuple):
+    """The powers of a chain applied to a vector, until it was constant."""
+
+    level: Float[Array, "L"]  # that constant
+    total: Float[Array, "S L"]  # the sum of the powers, but for a constant
+    rest: Float[Array, "S L"]  # the last power less `level`
+    span: Float[Array, "L"]  # of `rest`
+    sweeps: Int[Array, "L"]
+    going: Bool[Array, "L"]
+
+
+def fade(
+    chain: Transitions, vector: Float[Array, "S L"], goal: Float[Array, "L"], rtol: float = 0
+) -> Faded:
+    """Sweeps until the span is at most `goal + rtol * level`, or too many sweeps have passed."""
+
+    def centred(state: Faded, vector: Array) -> Faded:
+        low, high = lanes.extremes(vector)
+        level, span = state.level + (low + high) / 2, high - low
+        going = state.going & (span > goal + rtol * level) & (state.sweeps < _MAX_SWEEPS)
+        return state._replace(level=level, rest=vector - (low + high) / 2, span=span, going=going)
+
+    def sweep(state: Faded) -> Faded:
+        total, rest = state.total, state.rest
+        for _ in range(_SWEEPS_PER_CHECK):
+            total, rest = total + rest, chain.expect(rest)[:, 0]
+        sweeps = state.sweeps + jnp.where(state.going, _SWEEPS_PER_CHECK, 0)
+        return centred(state._replace(total=total, sweeps=sweeps), rest)
+
+    zero = jnp.zeros_like(vector[0])
+    start = Faded(zero, 0 * vector, vector, zero, zero.astype(jnp.int32), zero == 0)
+    return lax.while_loop(lambda state: state.going.any(), sweep, centred(start, vector))
+
+
+def forgets(chain: Stacked | Listed, wanted: Bool[Array, "L"]) -> Bool[Array, "L"]:
+    """Whether every start soon gives a busy state about the same probability."""
+    rows = chain.tables.probability if isinstance(chain, Listed) else chain.rows
+    num_states = rows.shape[1]
+    inflow = chain.push(jnp.ones((num_states, len(wanted)), rows.dtype))
+    busiest = (jnp.arange(num_states)[:, None] == inflow.argmax(0)).astype(inflow.dtype)
+    faded = fade(chain, busiest, jnp.where(wanted, 0, jnp.inf), rtol=0.5)
+    # Centring leaves rounding in the level, so one near 0 may belong to a state that is left.
+    return wanted & (faded.span <= faded.level / 2) & (faded.level * num_states > 0.1)
+
+
+def stationary(chain: Stacked, wanted: Bool[Array, "L"]) -> tuple[Array, Bool[Array, "L"]]:
+    """The only stationary distribution, and the lanes in which each of its entries is accurate."""
+    wanted = forgets(chain, wanted)
+    tolerance = default_rtol(chain.rows.dtype) / 8
+
+    def sweep(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        mass, _, sweeps = carry
+        moved = chain.push(mass)
+        moved /= lanes.total(moved, 0)
+        return moved, (jnp.abs(moved - mass) <= tolerance * moved).all(0), sweeps + 1
+
+    def going(carry: tuple[Array, Array, Array]) -> Array:
+        return (wanted & ~carry[1]).any() & (carry[2] < _MAX_SWEEPS)
+
+    num_states = chain.rows.shape[1]
+    uniform = jnp.full((num_states, len(wanted)), 1 / num_states, chain.rows.dtype)
+    mass, still, _ = lax.while_loop(going, sweep, (uniform, jnp.zeros_like(wanted), jnp.int32(0)))
+    return mass, wanted & still

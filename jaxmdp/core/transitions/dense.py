@@ -1,0 +1,190 @@
+"""Dense transitions over lanes, in the layout that suits their size and platform."""
+
+import dataclasses
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxmdp.core import lanes
+from jaxmdp.core.factoring import factors
+from jaxmdp.core.process import Discounting
+from jaxmdp.core.products import dot
+from jaxmdp.core.transitions import flows
+from jaxmdp.core.transitions.lane_first import LaneFirst
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stacked(LaneFirst):
+    """One contiguous matrix per lane, or a single one that all lanes share.
+
+    The matrix has a row for each state and action. XLA would copy it to get that shape.
+    """
+
+    rows: Float[Array, "L S*A S"]
+
+    @property
+    def num_terms(self) -> int:
+        """How many terms a mean over the next states has."""
+        return self.rows.shape[2]
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        num_rows, num_states = self.rows.shape[1:]
+        return num_states, num_rows // num_states
+
+    @property
+    def _tables(self) -> Float[Array, "L S A S"]:
+        return self.rows.reshape(len(self.rows), *self._shape, -1)
+
+    def _times(self, vector: Float[Array, "S L"], axis: int) -> Array:
+        """Contracts one axis of each lane's matrix with that lane's vector."""
+        if not self.shared:
+            vectors = lanes.widen(vector, len(self.rows)).T
+            return lanes.row_major(dot(self.rows, vectors, (axis + 1, 1), (0,))).T
+        if vector.shape[1] == 1:
+            return dot(self.rows[0], vector[:, 0], (axis, 0))[:, None]
+        return dot(self.rows[0], vector, (axis, 0))
+
+    def _each_state(self, vectors: Float[Array, "L S N"], axis: int) -> Float[Array, "L S M"]:
+        """Contracts one axis of each state's `[A, S]` table with a vector for that state."""
+        if self.shared and len(vectors) > 1:
+            return dot(vectors.swapaxes(0, 1), self._tables[0], (2, axis + 1), (0,)).swapaxes(0, 1)
+        vectors = jnp.broadcast_to(vectors, (len(self.rows), *vectors.shape[1:]))
+        return dot(self._tables, vectors, (axis + 2, 2), (0, 1))
+
+    def expect(self, values: Float[Array, "S L"]) -> Float[Array, "S A L"]:
+        """The mean of `values` at the next state."""
+        if self.shared:
+            return self._times(values, 1).reshape(*self._shape, -1)
+        # Left to itself, XLA would transpose all the rows on a GPU and not just the result.
+        vectors = lanes.widen(values, len(self.rows)).T
+        return jnp.moveaxis(lanes.row_major(dot(self._tables, vectors, (3, 1), (0,))), 0, -1)
+
+    def drift(self, values: Float[Array, "S L"]) -> tuple[Array, Array]:
+        """The mean change of `values` over one step, and the mean size of that change.
+
+        Differences are taken first, so rounding is relative to the second result.
+        """
+        change = values.T[:, None] - values.T[..., None]
+
+        def mean(change: Float[Array, "L S S"]) -> Float[Array, "S A L"]:
+            if self._shape[1] > 1:
+                return jnp.moveaxis(self._each_state(change, 1), 0, -1)
+            # A product for each single row would take a CPU ten times as long.
+            return Stacked(self.rows * change).expect(jnp.ones_like(values[:, :1]))
+
+        return mean(change), mean(jnp.abs(change))
+
+    def under(self, policy: Array) -> Self:
+        """The one-action chain that actions `[S, L]` or probabilities `[S, A, L]` induce."""
+        num_states, num_actions = self._shape
+        if num_actions == 1:
+            return self
+        if policy.ndim == 2:
+            rows = num_actions * lax.broadcasted_iota(policy.dtype, (1, num_states), 1) + policy.T
+            return type(self)(
+                jnp.take_along_axis(self.rows, lanes.stored(rows)[..., None], 1, mode="clip")
+            )
+        weights = jnp.moveaxis(policy, -1, 0)
+        if num_actions > lanes.SHORT_AXIS:
+            return type(self)(self._each_state(weights, 0))
+        return type(self)(lanes.weighted_total(self._tables, weights[..., None], 2))
+
+    def push(self, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
+        """Where a chain moves `mass` in one step."""
+        return self._times(mass, 0)
+
+    def net_inflow(self, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
+        """`push(mass) - mass`, with rounding that neither creates nor destroys mass."""
+        return flows.exact_balance(
+            mass, lambda x: x.T[..., None] * self.rows, lambda x: (x.sum(1) - x.sum(2)).T
+        )
+
+    def factor(self, discounting: Discounting) -> factors.Factors:
+        """Factors a chain's `I - discount * P`."""
+        return factors.decompose(*factors.system(self.rows, discounting))
+
+    def invert(self, discounting: Discounting) -> Float[Array, "S S L"]:
+        """Inverts a chain's `I - discount * P`."""
+        return jnp.moveaxis(factors.invert(*factors.system(self.rows, discounting)), 0, -1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OnChip(Stacked):
+    """Models whose chains a GPU inverts in its registers, for the cost of a few sweeps."""
+
+    def factor(self, discounting: Discounting) -> "_StackedInverse":
+        from jaxmdp.core.factoring import on_chip  # slow to import, and of no use without a GPU
+
+        discount, leak = discounting.state_discount.T, discounting.state_leak.T
+        return _StackedInverse(Stacked(on_chip.invert(self.rows, discount, leak)))
+
+    def invert(self, discounting: Discounting) -> Float[Array, "S S L"]:
+        return jnp.moveaxis(self.factor(discounting).matrix.rows, 0, -1)
+
+
+class _StackedInverse(NamedTuple):
+    matrix: Stacked
+
+    def solve(self, vector: Float[Array, "S L"], transpose: bool = False) -> Float[Array, "S L"]:
+        return self.matrix.push(vector) if transpose else self.matrix.expect(vector)[:, 0]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Interleaved:
+    """Small models with the lane last, so that each vector instruction serves many.
+
+    Their systems are always solved directly, so they need no `push` or `net_inflow`.
+    """
+
+    tables: Float[Array, "S A S L"]
+
+    into_lanes = staticmethod(lanes.from_batch)
+    out_of_lanes = staticmethod(lanes.to_batch)
+
+    @classmethod
+    def of(cls, rows: Float[Array, "L S*A S"]) -> Self:
+        return cls(lanes.stored(lanes.from_batch(Stacked(rows)._tables)))
+
+    @property
+    def num_terms(self) -> int:
+        return len(self.tables)
+
+    def expect(self, values: Float[Array, "S L"]) -> Float[Array, "S A L"]:
+        return lanes.weighted_total(self.tables, lanes.stored(values)[None, None], 2)
+
+    def drift(self, values: Float[Array, "S L"]) -> tuple[Array, Array]:
+        values = lanes.stored(values)
+        change = (values - values[:, None])[:, None]
+        return (
+            lanes.weighted_total(self.tables, change, 2),
+            lanes.weighted_total(self.tables, jnp.abs(change), 2),
+        )
+
+    def under(self, policy: Array) -> Self:
+        num_actions = self.tables.shape[1]
+        if num_actions == 1:
+            return self
+        weights = lanes.choices(policy, num_actions) if policy.ndim == 2 else policy
+        weights = lanes.stored(weights.astype(self.tables.dtype))[:, :, None]
+        return type(self)(lanes.stored(lanes.weighted_total(self.tables, weights, 1)[:, None]))
+
+    def factor(self, discounting: Discounting) -> factors.Inverse:
+        flow = discounting.state_discount[:, None] * self.tables[:, 0]
+        return factors.eliminate(flow, discounting.state_leak)
+
+    def invert(self, discounting: Discounting) -> Float[Array, "S S L"]:
+        return self.factor(discounting).matrix
+
+    def take(self, chosen: Int[Array, "K"]) -> Self:
+        return type(self)(lanes.take(self.tables, chosen))
+
+
+def as_rows(transition: Float[Array, "*batch S A S"]) -> Float[Array, "*batch S*A S"]:
+    return lax.collapse(transition, transition.ndim - 3, transition.ndim - 1)

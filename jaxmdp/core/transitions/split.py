@@ -1,0 +1,166 @@
+"""Transitions whose states are shared out among devices, with the methods of the other layouts.
+
+Each device holds the rows of its own states, and the whole of every vector and `[S, A]` table. So
+the devices take the same steps, and exchange only the results of products. No chain is ever whole,
+so its systems are solved matrix-free.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxmdp.core import lanes, successors
+from jaxmdp.core.factoring import krylov
+from jaxmdp.core.process import Discounting
+from jaxmdp.core.products import dot
+from jaxmdp.core.successors import Successors, Transition, probabilities
+from jaxmdp.core.transitions import flows
+from jaxmdp.core.transitions.lane_first import LaneFirst
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """The rows of one model for the `R` states that this device holds, along some mesh `axes`."""
+
+    table: Transition
+    axes: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+
+    @property
+    def rows(self) -> Float[Array, "R A N"]:
+        return probabilities(self.table)
+
+    def with_rows(self, rows: Float[Array, "R A N"]) -> "Part":
+        if isinstance(self.table, Successors):
+            return Part(Successors(self.table.next_state, rows), self.axes)
+        return Part(rows, self.axes)
+
+    def own(self, table: Float[Array, "S ..."]) -> Float[Array, "R ..."]:
+        size = len(self.rows)
+        return lax.dynamic_slice_in_dim(table, lax.axis_index(self.axes) * size, size)
+
+    def whole(self, table: Float[Array, "R ..."]) -> Float[Array, "S ..."]:
+        return lax.all_gather(table, self.axes, tiled=True)
+
+    def expect(self, values: Float[Array, "S"]) -> Float[Array, "S A"]:
+        if isinstance(self.table, Successors):
+            return self.whole(successors.mean_of(self.table, values, own=self.own(values)))
+        return self.whole(dot(self.table, values, (2, 0)))
+
+    def change(self, values: Float[Array, "S"], size: bool = False) -> Float[Array, "S A"]:
+        """The mean change of `values` over one step, or the mean `size` of that change."""
+
+        def term(there: Array, here: Array) -> Array:
+            return jnp.abs(there - here) if size else there - here
+
+        here = self.own(values)
+        if isinstance(self.table, Successors):
+            return self.whole(successors.mean_of(self.table, values, term, here))
+        terms = self.table * term(values, here[:, None, None])
+        return self.whole(dot(terms, jnp.ones_like(values), (2, 0)))
+
+    def under(self, policy: Array) -> "Part":
+        policy = self.own(policy)
+        if isinstance(self.table, Successors):
+            return Part(successors.induced(self.table, policy), self.axes)
+        if policy.ndim == 1:
+            return self.with_rows(
+                jnp.take_along_axis(self.table, policy[:, None, None], 1, mode="clip")
+            )
+        return self.with_rows(lanes.weighted_total(self.table, policy[..., None], 1)[:, None])
+
+    def flows(self, mass: Float[Array, "S"]) -> Float[Array, "R 1 N"]:
+        return self.rows * self.own(mass)[:, None, None]
+
+    def arriving(self, flow: Float[Array, "R 1 N"]) -> Float[Array, "S"]:
+        if not isinstance(self.table, Successors):
+            return lax.psum(flow.sum((0, 1)), self.axes)
+        num_states = len(flow) * lax.axis_size(self.axes)
+        return lax.psum(successors.gathered(self.table, flow, num_states), self.axes)
+
+    def balance(self, flow: Float[Array, "R 1 N"]) -> Float[Array, "S"]:
+        return self.arriving(flow) - self.whole(flow.sum((1, 2)))
+
+    def push(self, mass: Float[Array, "S"]) -> Float[Array, "S"]:
+        if isinstance(self.table, Successors):
+            return self.arriving(self.flows(mass))
+        return lax.psum(dot(self.table[:, 0], self.own(mass), (0, 0)), self.axes)
+
+    def solve(self, discounting: Discounting, vector: Array, transpose: bool) -> Float[Array, "S"]:
+        states = jnp.arange(len(vector), dtype=jnp.int32)
+        targets = self.table.next_state if isinstance(self.table, Successors) else states
+        stays = targets == self.own(states)[:, None, None]
+        flow = jnp.where(stays, 0, self.flows(discounting.state_discount))
+        diagonal = discounting.state_leak + self.whole(flow.sum((1, 2)))
+        moves = self.with_rows(flow / self.own(diagonal)[:, None, None])
+        jumps = _Jumps(moves, discounting.state_leak / diagonal, diagonal)
+        return krylov.iterate(jumps, vector, transpose)
+
+
+class _Jumps(NamedTuple):
+    moves: Part
+    leak: Float[Array, "S"]
+    diagonal: Float[Array, "S"]
+
+    def step(self, vector: Array, transpose: bool) -> Array:
+        return self.moves.push(vector) if transpose else self.moves.expect(vector)[:, 0]
+
+    def multiply(self, vector: Array, transpose: bool) -> Array:
+        if transpose:
+            return vector - self.moves.push(vector)
+        return self.leak * vector - self.moves.change(vector)[:, 0]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Split(LaneFirst):
+    """A `Part` for each lane, with the lane first."""
+
+    parts: Part
+
+    @property
+    def num_terms(self) -> int:
+        return self.parts.rows.shape[3]
+
+    def expect(self, values: Float[Array, "S L"]) -> Float[Array, "S A L"]:
+        return lanes.each(Part.expect, self.parts, values)
+
+    def drift(self, values: Float[Array, "S L"]) -> tuple[Array, Array]:
+        return lanes.each(
+            lambda part, x: (part.change(x), part.change(x, True)), self.parts, values
+        )
+
+    def under(self, policy: Array) -> Self:
+        if self.parts.rows.shape[2] == 1:
+            return self
+        return type(self)(lanes.each(Part.under, self.parts, policy, out_axes=0))
+
+    def push(self, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
+        return lanes.each(Part.push, self.parts, mass)
+
+    def net_inflow(self, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
+        return flows.exact_balance(
+            mass,
+            functools.partial(lanes.each, Part.flows, self.parts),
+            functools.partial(lanes.each, Part.balance, self.parts),
+        )
+
+    def factor(self, discounting: Discounting) -> "_MatrixFree":
+        return _MatrixFree(self.parts, discounting)
+
+    def invert(self, discounting: Discounting) -> Float[Array, "S S L"]:
+        raise NotImplementedError("A kernel that inverts chains cannot be scheduled by state.")
+
+
+class _MatrixFree(NamedTuple):
+    parts: Part
+    discounting: Discounting
+
+    def solve(self, vector: Float[Array, "S L"], transpose: bool = False) -> Float[Array, "S L"]:
+        solve = functools.partial(Part.solve, transpose=transpose)
+        return lanes.each(solve, self.parts, self.discounting, vector)

@@ -1,0 +1,1 @@
+"""Optimising and evaluating at discount 1, and for average reward."""

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -12,6 +13,7 @@ import pytest
 # change rounding, so CI runs the accuracy tests again with XLA_FLAGS set and empty.
 if not importlib.util.find_spec("jax_plugins"):
     flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    flags += " --xla_backend_extra_options=xla_cpu_disable_tiled_emitter"
     if jax.__version_info__ < (0, 11):
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
@@ -19,6 +21,14 @@ if not importlib.util.find_spec("jax_plugins"):
 # The library has to work for users who turn these on.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+gc.set_threshold(100_000)
+
+
+@pytest.fixture(autouse=True)
+def short_collections():
+    """JAX's caches hold millions of objects, which every full collection would visit again."""
+    gc.freeze()
 
 
 @pytest.fixture(params=["float32", "float64"])

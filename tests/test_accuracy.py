@@ -6,13 +6,14 @@ import pytest
 
 import jaxmdp
 from jaxmdp.core.factoring import factors, on_chip
+from jaxmdp.core.iteration import methods
 from jaxmdp.core.scheduling import batching, stragglers
 from tests import models, reference
 from tests.reference import RTOL, relative_error
 
 DISCOUNTS = [0.0, 0.5, 0.9, 0.99, 0.9999]
-# Systems are eliminated side by side at the first size, and factored by LAPACK at the second.
-SIZES = [6, 40]
+# Systems are inverted side by side at the first size, and factored by LAPACK at the second.
+SIZES = [6, 90]
 
 
 def check_optimal(solution, transition, reward, discount, rtol):
@@ -43,7 +44,7 @@ def check_evaluation(transition, reward, discount, policy):
         assert relative_error(occupancy[index].sum(1), visits.mean(0)) <= rtol
 
 
-@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("size", [*SIZES, 38])
 def test_solve(rng, size, dtype):
     transition, reward = models.assorted(rng, size, 3, dtype, each=3)
     for discount in DISCOUNTS:
@@ -74,12 +75,40 @@ def test_methods(rng, size, method):
         check_optimal(solution, transition, reward, discount, 1e-5)
 
 
-@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("size", [*SIZES, 38])
 def test_evaluate_and_occupancy(rng, size, dtype):
     transition, reward = models.assorted(rng, size, 3, dtype)
     policy = rng.dirichlet(np.ones(3), reward.shape[:2])
     for discount in DISCOUNTS:
         check_evaluation(transition, reward, discount, policy)
+
+
+def test_visits_in_chains_with_many_equal_entries():
+    # Equal terms all round the same way, and those errors differ between the two halves.
+    size = 2000
+    half = np.arange(size) < size // 2
+    chain = reference.distribution(np.where(half, 1.3, 1.0) * np.ones((size, 1)))
+    visits = jaxmdp.occupancy(jaxmdp.reward_process(chain, np.zeros(size), 0.9999))[:, 0]
+    assert relative_error(visits, 1 / size + 9999 * chain[0]) <= 2e-6
+
+
+def test_dense_rows_with_few_next_states(rng, monkeypatch):
+    monkeypatch.setattr(methods, "_MIN_SHORTLISTED_STATES", 0)
+    monkeypatch.setattr(methods, "_LISTED_ENTRY_COST", 1)
+    # A size that no other test uses. Some rows of the last maze are too long to list.
+    mazes = jaxmdp.problems.maze(jax.random.split(jax.random.key(0), 4), 11, 13)
+    transition = np.where(np.asarray(mazes.terminal)[..., None, None], 0, mazes.transition)
+    reward = np.where(mazes.terminal[..., None], 0, mazes.reward)
+    transition[3, 1, 1] = 1 / 143
+    rows = transition + ~transition.any(3, keepdims=True) / np.float32(143)
+    for discount in DISCOUNTS[3:]:
+        solution = jaxmdp.solve(jaxmdp.MDP(rows, reward, discount, terminal=mazes.terminal))
+        check_optimal(solution, transition, reward, discount, 1e-5)
+        for model in zip(transition, reward, np.asarray(solution.optimal_actions), strict=True):
+            best = reference.optimum(*model[:2], discount)
+            assert model[2][
+                reference.q_values(*model[:2], discount, best) > best[:, None] - 1e-11
+            ].all()
 
 
 @pytest.mark.parametrize("size", [6, 41, 300])

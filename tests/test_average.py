@@ -48,6 +48,28 @@ def test_bad_members_and_iteration_limits():
     assert np.delete(errors <= solution.error_bound, 3).all()
 
 
+def test_a_bias_that_a_long_wait_magnifies_is_right_or_not_converged():
+    count = len(exact.solved()[0])
+    transition, reward = np.zeros((count, 5, 2, 5), np.float32), np.zeros((count, 5, 2), np.float32)
+    transition[:] = np.eye(5)[:, None]
+    # A wait that pays almost the gain, before a rare fall into a class that pays nothing.
+    transition[0, :2, :] = np.array([[1 - 1e-6, 1e-6, 0, 0, 0], [0, 1 / 3, 1e-5, 0, 2 / 3 - 1e-5]])[
+        :, None
+    ]
+    reward[0] = np.array([1, -1, 0, 1, 1])[:, None]
+    # A wait that pays nothing, in a class whose other rewards almost cancel.
+    transition[1, [0, 2, 3]] = np.array(
+        [[2 / 3, 0, 1 / 3, 0, 0], [1, 0, 0, 1e-9, 0], [0, 0, 1e-9, 1, 0]]
+    )[:, None]
+    reward[1] = np.array([-2, 0, 6, 0, 0])[:, None]
+    solution = jax.device_get(solve_average(MDP(transition, -reward, 0.5, minimize=True)))
+    for member in (0, 1):
+        counts = np.vectorize(int, [object])(2.0**60 * transition[member, :, 0])
+        _, bias = exact.gain_and_bias(counts, reward[member, :, 0].astype(int).astype(object))
+        error = reference.relative_error(-solution.bias[member], np.array(bias, float))
+        assert error <= 1e-5 or (member == 1 and solution.status[member] == Status.PRECISION_LIMIT)
+
+
 def test_larger_models_however_they_mix(rng):
     transition, reward = models.assorted(rng, 24, 3, np.float32, each=1)
     transition = (transition + np.eye(24, dtype=np.float32)[:, None] / 4) / 1.25

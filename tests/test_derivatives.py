@@ -116,6 +116,28 @@ def test_float32_policy_gradients_survive_a_high_discount_and_a_large_constant(r
             assert reference.relative_error(found[index], expected) <= 1e-4
 
 
+def test_float32_derivatives_of_advantages_survive_a_high_discount(rng):
+    transition, reward = models.sparse(rng, 6, 3, successors=4)
+    policy, (direction, weights) = rng.dirichlet(np.ones(3), 6), rng.random((2, 6, 3))
+
+    def ours(reward):
+        return jaxmdp.advantages(MDP(transition, reward, 0.9999), policy)
+
+    def theirs(reward):
+        values = reference.values(transition, reward, 0.9999, policy)
+        return reference.q_values(transition, reward, 0.9999, values) - values[:, None]
+
+    @jax.jit
+    def both(reward, direction, weights):
+        return jax.jvp(ours, (reward,), (direction,))[1], jax.vjp(ours, reward)[1](weights)[0]
+
+    # Advantages are linear in the rewards.
+    forward, reverse = both(reward, direction, weights)
+    expected = [(weights * theirs(unit)).sum() for unit in np.eye(18).reshape(18, 6, 3)]
+    assert reference.relative_error(forward, theirs(direction)) <= 1e-5
+    assert reference.relative_error(reverse.ravel(), expected) <= 1e-5
+
+
 def discount_derivatives(model, discount):
     """The first two derivatives of the optimal value of state 0, in closed form."""
     best = reference.optimum(*model, discount)

@@ -28,9 +28,11 @@ def tangled():
     return MDP(counts / exact.PARTS, UNIT * reward, 1)
 
 
-def test_optimum_of_all_policies(tangled):
+@pytest.mark.parametrize("flagged", [False, True])
+def test_optimum_of_all_policies(tangled, flagged):
     counts, reward, gain, bias, policies = exact.solved()
-    solution = jax.device_get(jaxmdp.solve(tangled))
+    absorbing = ((np.einsum("bsas->bsa", counts) == exact.PARTS) & (reward == 0)).all(2)
+    solution = jax.device_get(jaxmdp.solve(tangled.replace(terminal=absorbing & flagged)))
     assert_close(solution.values, limit(gain, UNIT * bias))
     errors = np.where(gain == 0, np.abs(solution.values - UNIT * bias), 0)
     assert (errors.max(1) <= solution.error_bound).all()
@@ -88,7 +90,7 @@ def grid(**options):
     layout = ["S.......#.", ".#......#.", "........##", *[".........."] * 6, "#........G"]
     mdp = jaxmdp.problems.gridworld(layout, discount=1, slip=0.2, **options)
     transition = np.where(np.asarray(mdp.terminal)[:, None, None], 0, mdp.transition)
-    reward = (transition * np.reshape(mdp.reward, (100, 4, -1))).sum(2)
+    reward = (transition * np.asarray(mdp.reward).reshape(100, 4, -1)).sum(2)
     return mdp.replace(reward=reward), transition, reward
 
 
@@ -97,6 +99,32 @@ def test_maze_with_cells_cut_off():
     solution, expected = jaxmdp.solve(mdp), reference.optimum(*model, 1 - 1e-9)
     assert solution.status == Status.UNBOUNDED
     np.testing.assert_allclose(solution.values, np.where(expected < -1e6, -np.inf, expected), 1e-5)
+
+
+def test_ties_in_a_maze_whose_cells_all_reach_the_goal():
+    mdp, transition, reward = grid()
+    cut_off = reference.optimum(transition, reward, 1 - 1e-9) < -1e6
+    transition[cut_off], reward[cut_off] = 0, 0
+    solution = jaxmdp.solve(mdp.replace(terminal=mdp.terminal | cut_off))
+    expected = reference.optimum(transition, reward, 1 - 1e-14)
+    assert solution.converged
+    assert (
+        np.abs(solution.values - expected).max() <= solution.error_bound <= 1e-5 * -expected.min()
+    )
+    gaps = expected[:, None] - reference.q_values(transition, reward, 1, expected)
+    assert np.asarray(solution.optimal_actions)[gaps < 1e-10].all()
+    assert not np.asarray(solution.optimal_actions)[gaps > 1e-4].any()
+
+
+def test_a_better_policy_than_the_one_just_below_discount_one(tangled):
+    """A prize that is one step later is worth a little more, but not at discount 0.9999."""
+    transition, reward = np.zeros((len(tangled), 5, 2, 5)), np.zeros((len(tangled), 5, 2))
+    transition[:, 1:, :, 4] = transition[:, 0, 0, 4] = transition[:, 0, 1, 1] = 1
+    reward[:, 0, 0], reward[:, 1] = 1, 1 + 5e-5
+    solution = jaxmdp.solve(MDP(transition, reward, 1, terminal=np.arange(5) == 4))
+    assert solution.converged.all()
+    assert (solution.optimal_actions[:, 0] == np.array([[False, True]])).all()
+    np.testing.assert_allclose(solution.values[:, 0], 1 + 5e-5, 1e-6)
 
 
 def test_flat_values_lead_to_the_goal():

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 T = TypeVar("T")
@@ -132,6 +133,15 @@ def centre(vector: Float[Array, "S L"]) -> tuple[Float[Array, "S L"], Float[Arra
     return vector - nearest_zero(low, high), high - low
 
 
+def scrambled(size: int, dtype: DTypeLike) -> Float[Array, "S 1"]:
+    """Fixed numbers in `[-1, 1]` with no pattern, from a hash of each position."""
+    bits = lax.broadcasted_iota(jnp.uint32, (size, 1), 0) + jnp.uint32(1)
+    for _ in range(3):
+        bits *= jnp.uint32(0x9E3779B1)
+        bits ^= bits >> 15
+    return bits.astype(dtype) / 2.0**31 - 1
+
+
 def when(needed: Array, update: Callable[[T], T], state: T) -> T:
     """Applies `update` if any lane needs it, and otherwise skips its cost."""
     return lax.cond(needed.any(), update, lambda state: state, state)
@@ -139,6 +149,11 @@ def when(needed: Array, update: Callable[[T], T], state: T) -> T:
 
 def select(condition: Bool[Array, "L"], new: T, old: T) -> T:
     return jax.tree.map(lambda new, old: jnp.where(condition, new, old), new, old)
+
+
+def replace(needed: Bool[Array, "L"], compute: Callable[[], T], old: T) -> T:
+    """`compute()` in the lanes that need it, at no cost if none does."""
+    return when(needed, lambda old: select(needed, compute(), old), old)
 
 
 def take(array: Array, chosen: Int[Array, "K"]) -> Array:

@@ -36,6 +36,12 @@ class Discounting(NamedTuple):
     def state_leak(self) -> Float[Array, "S ..."]:
         return jnp.where(self.terminal, 1, self.leak)
 
+    @property
+    def has_large_level(self) -> Bool[Array, "..."]:
+        """Whether values can share a level that would round away the differences between them."""
+        noise = jnp.finfo(self.leak.dtype).eps / (2 * default_rtol(self.leak.dtype))
+        return (self.leak > 0) & (self.leak < noise) & ~self.terminal.any(0)
+
 
 class Rewards(NamedTuple):
     """Rewards `mean + remainder`: `-inf` for unavailable actions and 0 in terminal states.

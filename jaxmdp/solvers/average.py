@@ -1,20 +1,17 @@
 """The long-run reward per step, of a given policy and of the best one."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core.iteration.greedy import Maximum
 from jaxmdp.core.linear.implicit import Equation
-from jaxmdp.core.process import Process
-from jaxmdp.core.scheduling.batching import over_batch, scheduled
-from jaxmdp.core.scheduling.gate import only_if_needed
+from jaxmdp.core.scheduling.batching import over_batch
 from jaxmdp.core.structure.long_run import gain_and_bias
-from jaxmdp.core.undiscounted import limit, shortcut
+from jaxmdp.core.undiscounted import limit
 from jaxmdp.evaluation import for_policy
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process, require_model, signed
@@ -103,58 +100,23 @@ def solve_average(mdp: MDP, *, max_iterations: Any = None) -> AverageSolution:
     return _solve_batch(mdp, limits)
 
 
-class _Found(NamedTuple):
-    terms: Float[Array, "3 S"]
-    actions: Int[Array, "S"]
-    optimal_actions: Bool[Array, "S A"]
-    error_bound: Float[Array, ""]
-    iterations: Int[Array, ""]
-    status: Int[Array, ""]
-
-
-_confirm = scheduled(shortcut.confirm)
-
-
-@only_if_needed
-def _finish(process: Process, limits: newton.Limits, start: newton.Optimum) -> _Found:
-    best = undiscounted.finish(process, jnp.bool_(True), limits, start)
-    return _Found(
-        best.long_run.terms,
-        best.actions,
-        best.optimal_actions,
-        best.gain_bound,
-        best.iterations,
-        best.status,
-    )
-
-
-def _find(process: Process, limits: newton.Limits, valid: Bool[Array, ""]) -> _Found:
-    transition, rewards, discounting = process
-    near = undiscounted.approach(process, Maximum(), jnp.bool_(True), "auto", limits, None, valid)
-    valid, terminal = near.status != Status.INVALID.value, discounting.terminal
-    terms, error, confirmed = _confirm(transition, rewards, terminal, near.actions, near.deviation)
-    chosen = jax.nn.one_hot(near.actions, rewards.mean.shape[1], dtype=bool)
-    optimal = chosen | (terminal[:, None] & ~jnp.isneginf(rewards.mean))
-    status = jnp.where(valid, jnp.int32(Status.CONVERGED.value), near.status)
-    found = _Found(terms, near.actions, optimal, error, near.iterations, status)
-    return _finish(valid & ~confirmed, (process, limits, near), found)
-
-
 @jax.jit
 def _solve_batch(mdp: MDP, limits: newton.Limits) -> AverageSolution:
     def one(mdp: MDP) -> AverageSolution:
-        process = as_process(mdp)
-        found = _find(*lax.stop_gradient((process, limits)), mdp._valid)
-        gain, bias = gain_and_bias(Equation(process, found.actions), found.terms)
+        process, always = as_process(mdp), jnp.bool_(True)
+        near = undiscounted.approach(process, Maximum(), always, "auto", limits, None, mdp._valid)
+        found = undiscounted.finish(process, always, limits, near, undiscounted.IF_IT_MIXES)
+        gain, bias = gain_and_bias(Equation(process, found.actions), found.long_run.terms)
         valid = found.status != Status.INVALID.value
+        blurred = found.blurred & (found.status == Status.CONVERGED.value)
         return AverageSolution(
             gain=signed(mdp, gain) * nan_unless(valid),
             bias=signed(mdp, bias) * nan_unless(valid),
             actions=jnp.where(valid, found.actions, -1),
             optimal_actions=found.optimal_actions & valid,
-            error_bound=found.error_bound * nan_unless(valid),
+            error_bound=found.gain_bound * nan_unless(valid),
             iterations=found.iterations,
-            status=found.status,
+            status=jnp.where(blurred, Status.PRECISION_LIMIT.value, found.status),
         )
 
     return over_batch(one, len(mdp.batch_shape))(mdp)

@@ -5,6 +5,7 @@ import math
 import typing
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -26,8 +27,8 @@ from jaxmdp.solvers.solution import Solution, Status, verdict
 class Limits(NamedTuple):
     """When to stop. Every member of a batch has the same."""
 
-    rtol: Float[Array, ""]
-    iterations: Float[Array, ""]
+    rtol: Float[Any, ""]
+    iterations: Float[Any, ""]
     bar: tuple[()] | None = None  # present if progress is shown, so that `jit` can tell
 
     @property
@@ -80,19 +81,30 @@ def options(
     """Checks a solver's options, and gives its limits and starting values."""
     if method not in typing.get_args(Method):
         raise ValueError(f"method is {method!r}, but must be one of {typing.get_args(Method)}.")
-    rtol = default_rtol(mdp.dtype) if rtol is None else inputs.scalar("rtol", rtol, 0)
-    limit: Any = NO_LIMIT
+    limits = (_default_limits if inputs.is_traced(mdp._valid) else _kept_limits)(mdp.dtype)
+    if rtol is not None:
+        limits = limits._replace(rtol=inputs.scalar("rtol", rtol, 0).astype(mdp.dtype))
     if max_iterations is not None:
         limit = inputs.scalar("max_iterations", max_iterations, 1)
+        limits = limits._replace(iterations=limit.astype(np.float32))
     if warm_start is not None:
         if isinstance(warm_start, Solution):
             warm_start = jnp.where(jnp.isinf(warm_start.values), 0, warm_start.values)
         values = inputs.bounded("warm_start", warm_start)
         values = inputs.with_batch("warm_start", values, mdp.batch_shape, (mdp.num_states,))
         warm_start = inputs.on_device("warm_start", values, mdp.dtype)
-    rtol, limit = (x if hasattr(x, "astype") else np.asarray(x) for x in (rtol, limit))
-    bar = () if progress else None
-    return Limits(rtol.astype(mdp.dtype), limit.astype(np.float32), bar), warm_start
+    return limits._replace(bar=()) if progress else limits, warm_start
+
+
+def _default_limits(dtype: np.dtype) -> Limits:
+    return Limits(dtype.type(default_rtol(dtype)), np.float32(NO_LIMIT))
+
+
+@functools.cache
+def _kept_limits(dtype: np.dtype) -> Limits:
+    """The defaults on a device. Sending them there takes as long as solving a tiny model."""
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(_default_limits(dtype))
 
 
 def settle(

@@ -172,6 +172,7 @@ def _finish(
         bias_bound=found.error_bound,
         iterations=iterations,
         status=jnp.where(valid, status, Status.INVALID.value),
+        blurred=jnp.zeros_like(valid),
     )
     return best, found.log_policy
 

@@ -3,6 +3,7 @@
 A discounted solve gets close cheaply, and exact steps without discounting finish the job.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,11 +13,13 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmdp.core import lanes
 from jaxmdp.core.iteration.greedy import Greedy
 from jaxmdp.core.iteration.methods import Method
-from jaxmdp.core.process import Process
+from jaxmdp.core.process import Process, default_rtol
 from jaxmdp.core.scheduling.batching import scheduled
-from jaxmdp.core.scheduling.gate import if_needed
+from jaxmdp.core.scheduling.gate import if_needed, only_if_needed
 from jaxmdp.core.undiscounted import bias_iteration, detours
 from jaxmdp.core.undiscounted.expansion import LongRun
+from jaxmdp.core.undiscounted.shortcut import ending, endless
+from jaxmdp.core.undiscounted.shortcut.trials import Trial
 from jaxmdp.model import MDP
 from jaxmdp.solvers import newton
 from jaxmdp.solvers.solution import Solution, Status, verdict
@@ -26,6 +29,8 @@ _LEAK, _LEAK_FOR_SWEEPS = 1e-4, 1e-2
 # The relative accuracy that exact steps can be trusted for, in units of `eps`.
 _ATTAINABLE = 32
 
+# Each criterion compiles only the shortcut that most of its models can take.
+IF_IT_ENDS, IF_IT_MIXES = scheduled(ending.confirm), scheduled(endless.confirm)
 _optimise = scheduled(bias_iteration.optimise)
 _escaping = scheduled(detours.escaping)
 
@@ -40,6 +45,7 @@ class Best(NamedTuple):
     bias_bound: Float[Array, ""]  # for the states without a gain
     iterations: Int[Array, ""]
     status: Int[Array, ""]
+    blurred: Bool[Array, ""]  # whether rounding has spoiled the bias, which `status` ignores
 
 
 def approach(
@@ -63,15 +69,22 @@ def approach(
 
 
 def finish(
-    process: Process, applies: Bool[Array, ""], limits: newton.Limits, start: newton.Optimum
+    process: Process,
+    applies: Bool[Array, ""],
+    limits: newton.Limits,
+    start: newton.Optimum,
+    shortcut: Callable[..., Trial] = IF_IT_ENDS,
 ) -> Best:
     """Improves on `start` until it is optimal. Earns zeros, for no work, unless that `applies`."""
-    process, limits = lax.stop_gradient((process, limits))
+    process, limits, start = lax.stop_gradient((process, limits, start))
     long_run = LongRun.zeros(process.rewards.mean)
     zero, none = long_run.gain[0], long_run.excess != 0
-    skipped = Best(long_run, start.actions, none, zero, zero, start.iterations, start.status)
+    skipped = Best(
+        long_run, start.actions, none, zero, zero, start.iterations, start.status, none[0, 0]
+    )
     wanted = applies & (start.status != Status.INVALID.value)
-    return if_needed(wanted, lambda: _improve(process, wanted, limits, start), skipped)
+    problem = process, wanted, limits, start
+    return if_needed(wanted, lambda: _quickly(shortcut, *problem), skipped)
 
 
 def steps_left(wanted: Array, limits: newton.Limits, start: newton.Optimum) -> Int[Array, ""]:
@@ -97,7 +110,36 @@ def solution(
     return lanes.select(applies, at_one, near).solution(mdp, *tables)
 
 
-def _improve(
+def _quickly(
+    shortcut: Callable[..., Trial],
+    process: Process,
+    wanted: Bool[Array, ""],
+    limits: newton.Limits,
+    start: newton.Optimum,
+) -> Best:
+    """Confirms `start`, or a policy near it. Only members for which that fails go on."""
+    transition, rewards, discounting = process
+    steps = steps_left(wanted, limits, start)
+    trial = shortcut(
+        transition, rewards, discounting.terminal, start.actions, start.deviation, steps
+    )
+    found = trial.verdict
+    confirmed = Best(
+        long_run=found.long_run(discounting.terminal),
+        actions=trial.actions,
+        optimal_actions=found.tied,
+        gain_bound=jnp.where(found.gain == 0, 0, found.error),
+        bias_bound=jnp.where(found.gain == 0, found.error, 0),
+        iterations=start.iterations + trial.steps - 1,
+        status=jnp.full_like(start.status, Status.CONVERGED.value),
+        blurred=jnp.zeros_like(found.holds),
+    )
+    needed = wanted & ~(found.holds & (limits.rtol >= default_rtol(limits.rtol.dtype)))
+    return _carefully(needed, (process, needed, limits, start), confirmed)
+
+
+@only_if_needed
+def _carefully(
     process: Process, wanted: Bool[Array, ""], limits: newton.Limits, start: newton.Optimum
 ) -> Best:
     transition, rewards, discounting = process
@@ -127,4 +169,5 @@ def _improve(
         bias_bound=jnp.where(found.accurate, bias_bound, jnp.inf),
         iterations=iterations,
         status=verdict(found.accurate & precise, out_of_time),
+        blurred=found.blurred,
     )

@@ -1,10 +1,11 @@
 """Direct solvers for `(I - discount * P) x = b` and its transpose.
 
-Both take the matrix as `flow = discount * P` and `leak = 1 - discount`, and rebuild the diagonal
-as the leak plus the off-diagonal flow, so that rounding in a row's sum never acts as a discount.
+They take the matrix as `flow = discount * P` and `leak = 1 - discount`, and build each pivot from
+the leak and the off-diagonal flow, so that rounding in a row's sum never acts as a discount.
 """
 
-from typing import NamedTuple, Protocol
+import functools
+from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import lax
@@ -15,7 +16,12 @@ from jaxmdp.core.process import Discounting
 from jaxmdp.core.products import matmul
 
 # Wide enough for matrix products to do most of the work: 2,048 states invert in 80 ms on a CPU.
-_BLOCK_SIZES = (256, lanes.SHORT_AXIS)
+_BLOCK_SIZES = (256, 64)
+# At 32 and 64 states a CPU inverts a system 2.4 times as fast as LAPACK factors it, and as fast as
+# it sweeps one that mixes well. At 128 states LAPACK is level, and sweeps are far ahead.
+MAX_ELIMINATED_STATES = 80
+# Fewer pivots to a pass leave loops so short that the compiler does not vectorise them.
+_PIVOTS_LANE_LAST, _PIVOTS_LANE_FIRST = 2, 4
 
 
 class Factors(Protocol):
@@ -70,38 +76,59 @@ def decompose(flow: Float[Array, "L S S"], leak: Float[Array, "L S"]) -> LU:
     return LU(packed)
 
 
-def eliminate(flow: Float[Array, "S S L"], leak: Float[Array, "S L"]) -> Inverse:
-    """Inverts small systems side by side, by Gauss-Jordan elimination without subtraction.
+def _eliminate(flow: Array, leak: Array, row_axis: int, pivots_per_pass: int) -> Array:
+    """Inverts the matrices on `row_axis` and the axis after it, with no subtraction.
 
-    Each pivot is the leak plus the flow to the states that remain (Grassmann, Taksar and Heyman,
-    1985), so nothing cancels and no pivoting is needed.
+    Each step adds the paths through one more state (Kleene, 1956). Its pivot is the leak plus the
+    flow to the states that remain (Grassmann, Taksar and Heyman, 1985), so nothing cancels.
     """
-    size = flow.shape[0]
-    flow, leak = lanes.widen((flow, leak), lanes.count(flow, leak))
-    rows = lax.broadcasted_iota(jnp.int32, (size, 1, 1), 0)
-    columns = lax.broadcasted_iota(jnp.int32, (size + 1, 1), 0)
+    size, column_axis = flow.shape[row_axis], row_axis + 1
+    flow = jnp.broadcast_to(flow, jnp.broadcast_shapes(flow.shape, leak.shape))
+    leak = jnp.broadcast_to(leak, lax.index_in_dim(flow, 0, column_axis).shape)
+    rows, columns = (
+        jnp.expand_dims(jnp.arange(size, dtype=jnp.int32), [x for x in range(3) if x != axis])
+        for axis in (row_axis, column_axis)
+    )
+    at = functools.partial(lax.dynamic_index_in_dim, allow_negative_indices=False)
 
-    def cross(table: Array, k: Array | int) -> tuple[Array, Array]:
-        row = lax.dynamic_index_in_dim(table, k, 0, keepdims=False)
-        pivot = lanes.total(jnp.where(columns > k, row, 0), 0)
-        return jnp.where(columns == k, 1, row) / pivot, lax.dynamic_index_in_dim(table, k, 1)
+    def detours(paths: Array, leak: Array, first: Array | int) -> tuple[Array, list[Any]]:
+        """The ways into and out of each of the next states, and the leak through them."""
+        found: list[tuple[Array, Array]] = []
+        for k in (first + offset for offset in range(pivots_per_pass)):
+            into, out = at(paths, k, column_axis), at(paths, k, row_axis)
+            for earlier_into, earlier_out in found:
+                into += earlier_into * at(earlier_out, k, column_axis)
+                out += at(earlier_into, k, row_axis) * earlier_out
+            onward = lanes.total(jnp.where(columns > k, out, 0), column_axis)
+            lost = at(leak, k, row_axis)
+            stays = 1 / (jnp.expand_dims(onward, column_axis) + lost)
+            stays = jnp.where(k < size, stays, 0) if size % pivots_per_pass else stays
+            leak += into * (lost * stays)
+            found.append((into, out * stays))
+        return leak, found
 
-    # The pivot's row and column ride in the carry so that the table can be updated in place.
-    def step(k: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        table, row, column = carry
-        table = jnp.where(rows == k, row, jnp.where(columns == k, 0, table) + column * row)
-        return table, *cross(table, k + 1)
+    # The next detours ride in the carry so that the table can be updated in place.
+    def one_pass(index: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        paths, leak, found = carry
+        for into, out in found:
+            paths += into * out
+        return paths, *detours(paths, leak, (index + 1) * pivots_per_pass)
 
-    table = jnp.concatenate([flow, leak[:, None]], axis=1)
-    table, *_ = lax.fori_loop(0, size, step, (table, *cross(table, 0)))
-    return Inverse(table[:, :size])
+    passes = jnp.int32(-(-size // pivots_per_pass))
+    paths, *_ = lax.fori_loop(jnp.int32(0), passes, one_pass, (flow, *detours(flow, leak, 0)))
+    return jnp.where(rows == columns, paths + 1, paths)
+
+
+def eliminate(flow: Float[Array, "S S L"], leak: Float[Array, "S L"]) -> Inverse:
+    """Inverts small systems side by side."""
+    return Inverse(_eliminate(flow, leak[:, None], 0, _PIVOTS_LANE_LAST))
 
 
 def invert(flow: Float[Array, "L S S"], leak: Float[Array, "L S"]) -> Float[Array, "L S S"]:
-    """`eliminate` for systems of any size, a block of states at a time."""
+    """Inverts systems of any size with no subtraction, large ones a block of states at a time."""
     size = flow.shape[-1]
-    if size <= _BLOCK_SIZES[-1]:
-        return jnp.moveaxis(eliminate(jnp.moveaxis(flow, 0, -1), leak.T).matrix, -1, 0)
+    if size <= MAX_ELIMINATED_STATES:
+        return _eliminate(flow, leak[..., None], 1, _PIVOTS_LANE_FIRST)
     num_blocks = -(-size // next(block for block in _BLOCK_SIZES if block < size))
     block = -(-size // num_blocks)
     padded = num_blocks * block

@@ -5,6 +5,7 @@ unfinished, for `stragglers` to finish apart. Policy iteration is Newton's metho
 equation, so with a soft greedy step the same loops find the soft optimum.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -20,17 +21,21 @@ from jaxmdp.core.iteration.greedy import Greedy, Maximum
 from jaxmdp.core.process import Discounting, Rewards
 from jaxmdp.core.scheduling import stragglers
 from jaxmdp.core.scheduling.stragglers import more_than
-from jaxmdp.core.transitions import Transitions, matrix_free
-from jaxmdp.core.transitions.dense import Interleaved
+from jaxmdp.core.transitions import Transitions, matrix_free, shortlist
+from jaxmdp.core.transitions.dense import Interleaved, Stacked
 
 Method = Literal["auto", "value_iteration", "policy_iteration", "modified_policy_iteration"]
 
 NO_LIMIT = 2**31 - 2**16
 _SWEEPS_PER_CHECK = 4
+# Residuals are still if, over this many sweeps, they change by less than this share of their span.
+_SWEEPS_PER_LOOK, _STILL = 32, 1e-3
 # Modified policy iteration evaluates until the span has shrunk this much, or more near the end.
 _PARTIAL_EVALUATION = 1 / 8
 # An exact step on interleaved models costs about as much as this many sweeps.
 _INTERLEAVED_LOOKAHEAD = 6
+# From this size a CPU gains by listing dense rows, though each listed entry costs this many dense.
+_MIN_SHORTLISTED_STATES, _LISTED_ENTRY_COST = 512, 10
 # A soft policy's factors serve again while no probability has moved by more than the first number,
 # and each step shrinks the span by the second.
 _SMALL_MOVE, _QUICK_SHRINK = 0.02, 1 / 8
@@ -61,6 +66,22 @@ class Iteration(NamedTuple):
             return after, series.too_slow(*spans, _SWEEPS_PER_CHECK, budget)
 
         return self._until_done_or_slow(step, state, spare)
+
+    def sweep_out(self, state: Progress, budget: Array) -> Progress:
+        """Sweeps until done, or until the residuals only decay and would for over `budget` more.
+
+        Their span says nothing while good news is still on its way across the states.
+        """
+        decay = self.bellman.discounting.discount**_SWEEPS_PER_LOOK
+
+        def step(before: Progress) -> tuple[Progress, Array]:
+            after = self._sweep(before, _SWEEPS_PER_LOOK)
+            old, new = before.estimate, after.estimate
+            still = lanes.centre(new.residual - decay * old.residual)[1] < _STILL * new.span
+            slow = series.too_slow(old.span, new.span, new.goal, _SWEEPS_PER_LOOK, budget)
+            return after, still & slow
+
+        return self._until_done_or_slow(step, state, 0)
 
     def modified_policy_iteration(
         self, state: Progress, budget: Array | None, spare: int
@@ -282,8 +303,37 @@ def _hybrid(iteration: Iteration, state: Progress) -> Progress:
         state = iteration.value_iteration(state, 2 * cost, spare)
     else:
         state = iteration.modified_policy_iteration(state, 2 * cost, spare)
+        if isinstance(transitions, Stacked) and transitions.num_terms >= _MIN_SHORTLISTED_STATES:
+            sweep = functools.partial(_sweep_shortlist, iteration, transitions, cost)
+            state = lax.platform_dependent(state, cpu=sweep, default=lambda state: state)
 
     def exact_steps(iteration: Iteration, state: Progress, spare: int) -> Progress:
         return iteration.policy_iteration(state, lookahead if num_actions > 1 else None, spare)
 
     return stragglers.finish(exact_steps, lambda state: state.active, iteration, state)
+
+
+def _sweep_shortlist(
+    iteration: Iteration, transitions: Stacked, cost: Int[Array, ""], state: Progress
+) -> Progress:
+    """If dense rows have few next states, sweeps just those for as long as two exact steps take."""
+    bellman, (num_states, num_actions, _) = iteration.bellman, state.bank.reward.shape
+    used = ~jnp.isneginf(state.bank.reward) & ~bellman.discounting.terminal[:, None]
+    budget = 4 * cost * num_states // (_LISTED_ENTRY_COST * shortlist.LENGTH * num_actions)
+
+    def sweep(state: Progress) -> Progress:
+        listed, fits = shortlist.of(transitions, used)
+        limit = jnp.minimum(iteration.max_iterations, state.iterations + budget)
+        quick = Iteration(
+            bellman._replace(transitions=listed), limit, jnp.full_like(iteration.patience, jnp.inf)
+        )
+        after = quick.sweep_out(state._replace(active=state.active & fits), budget // 2)
+        count = after.iterations - state.iterations
+        probe = ties.swept_probe(listed.under(after.estimate.policy), bellman.discounting, count)
+        return after._replace(
+            active=state.active & iteration.unfinished(after.estimate, after.iterations),
+            idle=jnp.zeros_like(after.idle),
+            probe=jnp.where(state.active, probe, state.probe),
+        )
+
+    return lanes.when(state.active & shortlist.seems_to_fit(transitions, used), sweep, state)

@@ -23,7 +23,7 @@ _MATRIX_FREE_COST = 1000
 def direct_solve_cost(transitions: Transitions) -> Int[Array, ""]:
     """The time to factor and solve a chain, counted in its products with a vector.
 
-    Measured: 100, 85, 110 and 180 at 32, 64, 128 and 2,000 states on a CPU; 22, 35 and 350 at 32,
+    Measured: about 100 up to 128 states and 180 at 2,000 on a CPU; 22, 35 and 350 at 32,
     128 and 8,000 states on an H100, or 9 and 15 at the first two in its registers.
     """
     if matrix_free(transitions):

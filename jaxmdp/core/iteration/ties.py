@@ -8,7 +8,7 @@ values of fixed pseudo-random rewards, shows which pairs of actions are exposed 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
@@ -24,10 +24,27 @@ _QUICK_MIXING = 12
 _PROBE_MARGIN = 32
 
 
+def _probe_rewards(discounting: Discounting) -> Float[Array, "S L"]:
+    signs = lanes.scrambled(len(discounting.terminal), discounting.leak.dtype)
+    return jnp.where(discounting.terminal, 0, signs)
+
+
 def probe(factors: Factors, discounting: Discounting, num_lanes: int) -> Float[Array, "S L"]:
-    signs = np.random.default_rng(0).uniform(-1, 1, (len(discounting.terminal), 1))
-    reward = jnp.where(discounting.terminal, 0, signs.astype(discounting.leak.dtype))
-    return factors.solve(lanes.widen(reward, num_lanes))
+    return factors.solve(lanes.widen(_probe_rewards(discounting), num_lanes))
+
+
+def swept_probe(
+    chain: Transitions, discounting: Discounting, count: Int[Array, "L"]
+) -> Float[Array, "S L"]:
+    """The probe of a chain that settles in `count` sweeps. What is left then lasts for ever."""
+
+    def sweep(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        total, term = carry
+        return total + term, discounting.state_discount * chain.expect(term)[:, 0]
+
+    reward = lanes.widen(_probe_rewards(discounting), len(count))
+    total, term = lax.fori_loop(jnp.int32(0), count.max(), sweep, (jnp.zeros_like(reward), reward))
+    return total + term / discounting.leak
 
 
 def tied(

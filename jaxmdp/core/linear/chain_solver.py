@@ -8,17 +8,20 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp.core import lanes
+from jaxmdp.core.factoring.factors import Factors
 from jaxmdp.core.iteration import series
 from jaxmdp.core.iteration.methods import Iteration, Progress, begin
 from jaxmdp.core.linear.visits import Transposed, Visits
 from jaxmdp.core.process import Discounting, Rewards, default_rtol
 from jaxmdp.core.scheduling import stragglers
 from jaxmdp.core.transitions import Transitions
-from jaxmdp.core.transitions.dense import Interleaved, OnChip, Stacked
+from jaxmdp.core.transitions.dense import Interleaved, Inverted, Stacked
 from jaxmdp.core.transitions.listed import Listed
 from jaxmdp.core.transitions.split import Split
 
 _MAX_REFINEMENTS = 6
+# Refining visits that are any larger than this share of the most possible would add rounding.
+_CANCELLED = 1 / 16
 
 
 class Centred(NamedTuple):
@@ -41,13 +44,13 @@ def solve_chain(
     """
     chain = lanes.stored(chain)
     reward, source = lanes.widen((reward, source), num_lanes)
-    if isinstance(chain, Interleaved | OnChip):
+    if isinstance(chain, Interleaved | Inverted):
         return _by_elimination(chain, discounting, reward, source)
     return _by_iteration(chain, discounting, reward, source)
 
 
 def _by_elimination(
-    chain: Interleaved | OnChip,
+    chain: Interleaved | Inverted,
     discounting: Discounting,
     reward: Array | None,
     source: Array | None,
@@ -55,7 +58,8 @@ def _by_elimination(
     inverse, leak = chain.factor(discounting), discounting.leak
     visits = None if source is None else inverse.solve(source, transpose=True)
     if reward is None:
-        return None, visits
+        assert source is not None and visits is not None
+        return None, _mend_cancellation(chain, discounting, inverse, source, visits)
     values = inverse.solve(reward)
     level = lanes.nearest_zero(*lanes.extremes(values))
     gain = leak * level
@@ -72,6 +76,19 @@ def _by_elimination(
         return deviation + jnp.where(done < needed, correction, 0)
 
     return Centred(gain, lax.fori_loop(jnp.int32(0), needed.max(), refine, values - level)), visits
+
+
+def _mend_cancellation(
+    chain: Transitions, discounting: Discounting, inverse: Factors, source: Array, visits: Array
+) -> Float[Array, "S L"]:
+    """Refines the visits from a source whose signs cancel, as those of derivatives do."""
+
+    def refined() -> Array:
+        residual = (source - visits) + chain.push(discounting.state_discount * visits)
+        return visits + inverse.solve(residual, transpose=True)
+
+    size, most = (lanes.total(jnp.abs(x), 0) for x in (visits, source / discounting.leak))
+    return lanes.replace(~discounting.terminal.any(0) & (size < _CANCELLED * most), refined, visits)
 
 
 class _Problem(NamedTuple):

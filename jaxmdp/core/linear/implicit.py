@@ -44,9 +44,9 @@ class Equation(NamedTuple):
     def solve(self, point: FixedPoint | None = None) -> tuple[Array, Array, Array]:
         """Values, Q-values and advantages. If `point` holds them, only derivatives are added."""
         gain, deviation, advantages = self._fixed_point(None)[0] if point is None else point
-        deviation, advantages = _attached(self, *lax.stop_gradient((deviation, advantages)))
+        deviation, rough, advantages = _attached(self, *lax.stop_gradient((deviation, advantages)))
         values = lax.stop_gradient(gain) / self.process.discounting.leak + deviation
-        return values, values[:, None] + advantages, advantages
+        return values, values[:, None] + rough, advantages
 
     def mean_value(self, weights: Float[Array, "S"]) -> Float[Array, ""]:
         """`weights . values`, whose derivatives share the work of finding it."""
@@ -100,8 +100,9 @@ def _direct_change(
 
 
 @jax.custom_jvp
-def _attach(equation: Equation, deviation: Array, advantages: Array) -> tuple[Array, Array]:
-    return deviation, advantages
+def _attach(equation: Equation, deviation: Array, advantages: Array) -> tuple[Array, Array, Array]:
+    """The advantages come twice. The first have a cheaper tangent, good enough for Q-values."""
+    return deviation, advantages, advantages
 
 
 _attached = keeping_rule(_attach)
@@ -109,12 +110,22 @@ _attached = keeping_rule(_attach)
 
 def _attach_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
     equation = primals[0]
-    deviation, advantages = _attached(*primals)  # carries the higher derivatives
-    q_change, change = _direct_change(equation, tangents[0], deviation, advantages)
-    change = equation.system.solve(change)
-    q_change += lookahead(equation.process, change)
-    advantage_change = jnp.where(jnp.isneginf(advantages), 0, q_change - change[:, None])
-    return (deviation, advantages), (change, advantage_change)
+    deviation, rough, advantages = _attached(*primals)  # carries the higher derivatives
+    q_change, direct = _direct_change(equation, tangents[0], deviation, advantages)
+    change = equation.system.solve(direct)
+
+    def advantage_change(change: Array, gain_change: Array | float = 0.0) -> Array:
+        ahead = (q_change - gain_change) + lookahead(equation.process, change)
+        return jnp.where(jnp.isneginf(advantages), 0, ahead - change[:, None])
+
+    # The change has a level of its own, which a second solve leaves out.
+    transition, _, discounting = equation.process
+    large = discounting.has_large_level
+    system = System(transition, equation.policy, discounting._replace(limit=None))
+    gain_change = jnp.where(large, lax.stop_gradient(discounting.leak), 0) * change.mean()
+    centred = system.solve(jnp.where(large, direct - gain_change, 0))
+    precise = advantage_change(jnp.where(large, centred, change), gain_change)
+    return (deviation, rough, advantages), (change, advantage_change(change), precise)
 
 
 _attach.defjvp(_attach_jvp, symbolic_zeros=True)
@@ -129,7 +140,7 @@ def _mean_value_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tupl
     """The policy gradient theorem: visits times the direct change."""
     equation, weights = primals
     (gain, *point), visits = equation._fixed_point(weights)
-    deviation, advantages = _attached(equation, *point)
+    deviation, _, advantages = _attached(equation, *point)
     visits = equation.system.known_visits(weights, visits)
     _, change = _direct_change(equation, tangents[0], deviation, advantages)
 

@@ -17,7 +17,7 @@ from jaxmdp.core import lanes
 from jaxmdp.core.iteration.greedy import Softmax
 from jaxmdp.core.linear.chain_solver import solve_chain
 from jaxmdp.core.linear.implicit import Equation
-from jaxmdp.core.process import Discounting, Process, default_rtol
+from jaxmdp.core.process import Discounting, Process
 from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
 from jaxmdp.core.scheduling.batching import scheduled
 from jaxmdp.core.transitions import Transitions
@@ -89,8 +89,7 @@ def _long_run_shares(
     Any weights give the same derivatives but for rounding.
     """
     leak, num_states = discounting.leak, len(discounting.terminal)
-    noise = jnp.finfo(leak.dtype).eps / (2 * default_rtol(leak.dtype))
-    needed = (leak > 0) & (leak < noise) & ~discounting.terminal.any(0)
+    needed = discounting.has_large_level
 
     def shares(zeros: Array) -> Array:
         source = zeros + leak / num_states

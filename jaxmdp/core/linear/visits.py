@@ -11,12 +11,16 @@ from jaxmdp.core import lanes
 from jaxmdp.core.factoring.factors import Factors
 from jaxmdp.core.iteration import series
 from jaxmdp.core.iteration.estimate import rounding_factor
+from jaxmdp.core.linear import mixing
 from jaxmdp.core.process import Discounting, default_rtol
 from jaxmdp.core.scheduling.stragglers import more_than
 from jaxmdp.core.transitions import matrix_free
 from jaxmdp.core.transitions.dense import Stacked
 from jaxmdp.core.transitions.listed import Listed
 from jaxmdp.core.transitions.split import Split
+
+# Errors die out in a chain that forgets its start within this many steps, and need no refinement.
+_QUICK_MIXING = 16
 
 
 class Visits(NamedTuple):
@@ -42,26 +46,39 @@ class Transposed(NamedTuple):
 
     def by_sweeps(self, state: Visits, budget: Array, spare: int) -> Visits:
         """Refines until done, or until more than `budget` further sweeps seem needed."""
-        discount = self.discounting.state_discount
+        discount, rtol = self.discounting.state_discount, default_rtol(self.source.dtype)
+        closed = lanes.widen(~self.discounting.terminal.any(0), len(state.done))
+        # Equal terms would all round the same way.
+        shares = jnp.broadcast_to(
+            1 + lanes.scrambled(len(discount), discount.dtype) / 8, state.counts.shape
+        )
+        shares /= lanes.total(shares[:, :1], 0)
+        mixes = jnp.zeros_like(closed)
+        if 2 * self._rounding < rtol:
+            mixes = mixing.forgets(self.chain, closed & ~state.done, shares, _QUICK_MIXING)
+
+        def measure(term: Array) -> tuple[Array, Array]:
+            term -= jnp.where(mixes, lanes.total(term, 0), 0) * shares
+            return term, jnp.where(mixes, lanes.peak(term), _mass(term))
 
         def approximate(state: Visits) -> tuple[Array, Array, Array]:
             # Without terminal states the total is known, which removes the slowest mode.
-            total = lanes.total(state.residual, 0) / self.discounting.leak
-            total = jnp.where(self.discounting.terminal.any(0), 0, total)
-            guess = jnp.broadcast_to(total / len(state.counts), state.counts.shape)
-            first = state.residual - guess + self.chain.push(discount * guess)
-            size = _mass(first)
-            floor = self._rounding * (jnp.abs(total) + size)
-            goal = jnp.maximum(self._tolerance(state.counts + guess + first) / 2, floor)
+            total = jnp.where(closed, lanes.total(state.residual, 0) / self.discounting.leak, 0)
+            guess = total * shares
+            first, size = measure(state.residual - guess + self.chain.push(discount * guess))
+            rough, floor = state.counts + guess + first, self._rounding * (jnp.abs(total) + size)
+            goal = jnp.maximum(self._tolerance(rough) / 2, floor)
+            goal = jnp.where(mixes, rtol / (2 * _QUICK_MIXING) * lanes.peak(rough), goal)
             rest = series.partial_sum(
                 lambda term: self.chain.push(discount * term),
-                lambda term: (term, _mass(term)),
+                measure,
                 first,
                 target=jnp.where(state.done, jnp.inf, goal),
                 is_slow=lambda now, steps: series.too_slow(size, now, goal, steps, budget),
                 spare=spare,
             )
-            return guess + rest.total, rest.size + floor, rest.slow
+            missed = jnp.where(rest.size <= goal, -jnp.inf, jnp.inf)
+            return guess + rest.total, jnp.where(mixes, missed, rest.size + floor), rest.slow
 
         return self._refine(state, approximate, spare)
 

@@ -9,13 +9,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp.core import lanes
+from jaxmdp.core.linear import mixing
 from jaxmdp.core.linear.implicit import Equation
 from jaxmdp.core.linear.system import System
 from jaxmdp.core.process import Discounting
 from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
 from jaxmdp.core.scheduling.batching import scheduled
 from jaxmdp.core.scheduling.sharding import varying_like
-from jaxmdp.core.structure import graph, mixing, propagation, reduction
+from jaxmdp.core.structure import graph, propagation, reduction
 from jaxmdp.core.structure.anchored import analyse, dense
 from jaxmdp.core.successors import Transition
 from jaxmdp.core.transitions import Transitions

@@ -110,22 +110,30 @@ class Stacked(LaneFirst):
 
     def invert(self, discounting: Discounting) -> Float[Array, "S S L"]:
         """Inverts a chain's `I - discount * P`."""
-        return jnp.moveaxis(factors.invert(*factors.system(self.rows, discounting)), 0, -1)
+        return jnp.moveaxis(self._inverse(discounting), 0, -1)
+
+    def _inverse(self, discounting: Discounting) -> Float[Array, "L S S"]:
+        return factors.invert(*factors.system(self.rows, discounting))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class OnChip(Stacked):
-    """Models whose chains a GPU inverts in its registers, for the cost of a few sweeps."""
+class Inverted(Stacked):
+    """Models whose chains are so small that an accurate inverse is the quickest factorisation."""
 
     def factor(self, discounting: Discounting) -> "_StackedInverse":
+        return _StackedInverse(Stacked(self._inverse(discounting)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OnChip(Inverted):
+    """Models whose chains a GPU inverts in its registers, for the cost of a few sweeps."""
+
+    def _inverse(self, discounting: Discounting) -> Float[Array, "L S S"]:
         from jaxmdp.core.factoring import on_chip  # slow to import, and of no use without a GPU
 
-        discount, leak = discounting.state_discount.T, discounting.state_leak.T
-        return _StackedInverse(Stacked(on_chip.invert(self.rows, discount, leak)))
-
-    def invert(self, discounting: Discounting) -> Float[Array, "S S L"]:
-        return jnp.moveaxis(self.factor(discounting).matrix.rows, 0, -1)
+        return on_chip.invert(self.rows, discounting.state_discount.T, discounting.state_leak.T)
 
 
 class _StackedInverse(NamedTuple):
@@ -140,7 +148,7 @@ class _StackedInverse(NamedTuple):
 class Interleaved:
     """Small models with the lane last, so that each vector instruction serves many.
 
-    Their systems are always solved directly, so they need no `push` or `net_inflow`.
+    Their systems are always solved directly, so they need no `net_inflow`.
     """
 
     tables: Float[Array, "S A S L"]
@@ -174,6 +182,9 @@ class Interleaved:
         weights = lanes.choices(policy, num_actions) if policy.ndim == 2 else policy
         weights = lanes.stored(weights.astype(self.tables.dtype))[:, :, None]
         return type(self)(lanes.stored(lanes.weighted_total(self.tables, weights, 1)[:, None]))
+
+    def push(self, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
+        return lanes.weighted_total(self.tables[:, 0], lanes.stored(mass)[:, None], 0)
 
     def factor(self, discounting: Discounting) -> factors.Inverse:
         flow = discounting.state_discount[:, None] * self.tables[:, 0]

@@ -28,6 +28,8 @@ _GAIN, _BIAS, _DELAY = range(3)
 _EXPLORING = 4
 # After the first number of steps that gain nothing, only trials are made. The second ends a lane.
 _PATIENCE, _MAX_SETBACKS = 3, 8
+# Probes have the size of the bound on rounding, times up to this. Real errors have that of `eps`.
+_PROBE_EXCESS = 2
 
 
 class Optimum(NamedTuple):
@@ -39,6 +41,7 @@ class Optimum(NamedTuple):
     error: Float[Array, "S ..."]  # in the bias
     gain_error: Float[Array, "..."]
     accurate: Bool[Array, "..."]
+    blurred: Bool[Array, "..."]  # whether a long wait has magnified rounding in the bias too much
     finished: Bool[Array, "..."]
     steps: Int[Array, "..."]
 
@@ -47,7 +50,7 @@ class Optimum(NamedTuple):
         long_run = LongRun.zeros(like)
         vector, none, no = long_run.gain, long_run.excess != 0, long_run.idle[0]
         actions, steps = vector.astype(jnp.int32), no.astype(jnp.int32)
-        return cls(long_run, actions, none, none, none, vector, vector[0], no, no, steps)
+        return cls(long_run, actions, none, none, none, vector, vector[0], no, no, no, steps)
 
 
 class _Comparison(NamedTuple):
@@ -60,6 +63,7 @@ class _Comparison(NamedTuple):
     bold: Int[Array, "S L"]
     exploring: Int[Array, "S L"]
     unresolved: Bool[Array, "L"]  # whether refinement failed where it was needed
+    blurred: Bool[Array, "L"]
     gain_gaps: Float[Array, "S A L"]
     bias: Term
     tied: Bool[Array, "S A L"]
@@ -91,7 +95,9 @@ def _compare(expansion: Expansion, others: Bool[Array, "S A L"], search: _Search
         depth, last = state.depth, state.depth == _DELAY
         term = expansion.refine(state.pending)
         leads, counts = expansion.leads(term), last | ~frozen
-        noise, value_noise = expansion.noise(term, state.rivals & search.active & counts)
+        tolerance = _tolerance(expansion, term) * _PROBE_EXCESS * expansion.rounding / expansion.eps
+        tolerance = jnp.where((depth == _BIAS) & search.active, tolerance, jnp.inf)
+        noise, value_noise = expansion.noise(term, state.rivals & search.active & counts, tolerance)
         # A lead in delay is what a loop would add to the bias, so the accuracy promised suffices.
         noise += default_rtol(leads.dtype) / 4 * jnp.abs(state.bias.values)[:, None]
         ahead = state.rivals & (expansion.gaps(term.advantages) > 0)
@@ -116,6 +122,7 @@ def _compare(expansion: Expansion, others: Bool[Array, "S A L"], search: _Search
             bold=jnp.where(venture, slight, state.bold),
             exploring=jnp.where(clear & last, best, actions),
             unresolved=state.unresolved | failed,
+            blurred=state.blurred | (lanes.peak(value_noise) > tolerance),
             gain_gaps=jnp.where((depth == _GAIN) & ~rivals & others, leads, state.gain_gaps),
             bias=lanes.select(depth == _BIAS, term, state.bias),
             tied=jnp.where(depth == _BIAS, rivals, state.tied),
@@ -136,6 +143,7 @@ def _compare(expansion: Expansion, others: Bool[Array, "S A L"], search: _Search
         bold=actions,
         exploring=actions,
         unresolved=jnp.zeros_like(frozen),
+        blurred=jnp.zeros_like(frozen),
         gain_gaps=zeros.advantages,
         bias=zeros,
         tied=others,
@@ -179,6 +187,7 @@ def _describe(
         error=error + jnp.where(found.tied.any((0, 1)), margin, 0),
         gain_error=lanes.peak(gain.error + gain.centred_error + hidden),
         accurate=sound & (lanes.peak(hidden) <= _tolerance(expansion, bias)),
+        blurred=found.blurred,
         finished=jnp.zeros_like(sound),
         steps=jnp.zeros(sound.shape, jnp.int32),
     )

@@ -32,13 +32,21 @@ def escaping(
 ) -> Bool[Array, "S A L"]:
     """The actions after which tied ones can reach a lasting loop without coming back.
 
-    Only `doubtful` states need an answer. Sets of states are held as `[L, state, avoided]`, one for
-    each state that is to be avoided.
+    Only `doubtful` states need an answer.
     """
-    num_states, num_actions, _ = tied.shape
     tied, lasting = lanes.widen((tied, lasting), num_lanes)
-    if isinstance(transitions, Listed) and transitions.matrix_free:
-        return _state_by_state(transitions, terminal, tied, lasting, doubtful)
+
+    def search(_: Array) -> Array:
+        if isinstance(transitions, Listed) and transitions.matrix_free:
+            return _state_by_state(transitions, terminal, tied, lasting, doubtful)
+        return _all_at_once(transitions, terminal, tied, lasting)
+
+    return lanes.when(doubtful, search, jnp.zeros_like(tied))
+
+
+def _all_at_once(transitions: Transitions, terminal: Array, tied: Array, lasting: Array) -> Array:
+    """Sets of states are held as `[L, state, avoided]`, one for each state to be avoided."""
+    num_states, num_actions, _ = tied.shape
     itself = jnp.eye(num_states, dtype=bool)
     each_action = jnp.arange(num_actions)
     dtype = next(x.dtype for x in jax.tree.leaves(transitions) if x.dtype.kind == "f")

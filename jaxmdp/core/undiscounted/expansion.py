@@ -51,6 +51,7 @@ class Gain(NamedTuple):
 
 
 def _gain(
+    chain: Transitions,
     structure: Structure | SparseStructure,
     policy: Array,
     rewards: Rewards,
@@ -79,6 +80,10 @@ def _gain(
     # A long wait for a class that cancels must not add up that class's rounding.
     possible = structure.recurrent | (error > 0)
     reward -= jnp.where(possible, merged, -level)[:, None]
+    # Nor may one between classes add up the rounding in their mean.
+    between = possible & ~structure.recurrent
+    drift = jnp.where(between, chain.drift(merged)[0][:, 0], 0)
+    reward -= lanes.when(drift != 0, structure.until_anchor, drift)[:, None]
     # Nor may one for a class that pays the very same.
     same = (reward == 0) & (structure.limit(jnp.abs(offset)) <= rounding * scale)[:, None]
     size = jnp.where(same, rewards.spread, size + jnp.where(possible, scale, 0)[:, None])
@@ -104,8 +109,9 @@ class Expansion(NamedTuple):
         bonus: Float[Array, "S L"] | None = None,
     ) -> "Expansion":
         """`level` is taken out of the rewards first, so that it costs no digits."""
-        structure = analyse(transitions.under(policy), terminal)
-        gain = _gain(structure, policy, rewards, level, bonus)
+        chain = transitions.under(policy)
+        structure = analyse(chain, terminal)
+        gain = _gain(chain, structure, policy, rewards, level, bonus)
         return cls(transitions, terminal, policy, structure, lanes.widen(gain, lanes.count(gain)))
 
     @property
@@ -183,12 +189,13 @@ class Expansion(NamedTuple):
         return total + self.structure.limit(total)
 
     def noise(
-        self, term: Term, wanted: Bool[Array, "S A L"]
+        self, term: Term, wanted: Bool[Array, "S A L"], tolerance: Array | float = jnp.inf
     ) -> tuple[Float[Array, "S A L"], Float[Array, "S L"]]:
         """How far rounding may have moved the `wanted` leads, and the values.
 
         Errors in one state reach the others along the chain. Where that could decide a comparison,
-        it is measured on *probes*: errors of the right size with fixed signs.
+        or exceed the values' `tolerance`, it is measured on *probes*: errors of the right size
+        with fixed signs.
         """
         step_error = self.step_error(term)
         unresolved = step_error + self.rounding * jnp.abs(term.values)
@@ -205,7 +212,7 @@ class Expansion(NamedTuple):
 
         most = 4 * lanes.peak(self.error_bound(step_error) + step_error)
         close = wanted & (jnp.abs(self.leads(term)) <= local + most)
-        count = jnp.where(close.any(), _NUM_PROBES, 0).astype(jnp.int32)
+        count = jnp.where(close.any() | (most > tolerance).any(), _NUM_PROBES, 0).astype(jnp.int32)
         nothing = jnp.zeros_like(local), jnp.zeros_like(step_error)
         carried, value_noise = lax.fori_loop(jnp.int32(0), count, probe, nothing)
         return local + carried, value_noise

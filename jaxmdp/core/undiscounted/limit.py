@@ -144,15 +144,16 @@ def tables(
     earned = _long_run_if_needed(equation) if earned is None else earned
     equation = at_limit(equation, earned)
     limit = _limit_of(equation.process.discounting)
-    values, _, excess = equation.solve(None if point is None else _prefer_limit(limit, point))
+    values, q_values, excess = equation.solve(
+        None if point is None else _prefer_limit(limit, point)
+    )
     available = ~jnp.isneginf(excess)
     # The rule holds the gain still. Its change is what keeps the mean advantage at 0.
     moved = lanes.total(equation.system.weights() * jnp.where(available, excess, 0), 1)
     moved = jnp.where(limit.applies, moved + (0 if equation.bonus is None else equation.bonus), 0)
-    q_values = (values + earned.gain)[:, None] + excess
     return (
         diverge(values, earned.gain),
-        diverge(q_values, jnp.where(available, earned.gain_ahead, 0)),
+        diverge(q_values + earned.gain[:, None], jnp.where(available, earned.gain_ahead, 0)),
         diverge(excess - moved[:, None], jnp.where(available, earned.gain_gaps, 0)),
     )
 

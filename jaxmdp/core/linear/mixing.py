@@ -15,6 +15,7 @@ from jaxmdp.core.process import default_rtol
 from jaxmdp.core.transitions import Transitions, matrix_free
 from jaxmdp.core.transitions.dense import OnChip, Stacked
 from jaxmdp.core.transitions.listed import Listed
+from jaxmdp.core.transitions.split import Split
 
 _SWEEPS_PER_CHECK = 2
 # Converging within this many sweeps also limits how far they can magnify rounding.
@@ -38,14 +39,18 @@ class Faded(NamedTuple):
 
 
 def fade(
-    chain: Transitions, vector: Float[Array, "S L"], goal: Float[Array, "L"], rtol: float = 0
+    chain: Transitions,
+    vector: Float[Array, "S L"],
+    goal: Float[Array, "L"],
+    rtol: float = 0,
+    limit: int = _MAX_SWEEPS,
 ) -> Faded:
-    """Sweeps until the span is at most `goal + rtol * level`, or too many sweeps have passed."""
+    """Sweeps until the span is at most `goal + rtol * level`, or `limit` sweeps have passed."""
 
     def centred(state: Faded, vector: Array) -> Faded:
         low, high = lanes.extremes(vector)
         level, span = state.level + (low + high) / 2, high - low
-        going = state.going & (span > goal + rtol * level) & (state.sweeps < _MAX_SWEEPS)
+        going = state.going & (span > goal + rtol * level) & (state.sweeps < limit)
         return state._replace(level=level, rest=vector - (low + high) / 2, span=span, going=going)
 
     def sweep(state: Faded) -> Faded:
@@ -60,20 +65,28 @@ def fade(
     return lax.while_loop(lambda state: state.going.any(), sweep, centred(start, vector))
 
 
-def forgets(chain: Stacked | Listed, wanted: Bool[Array, "L"]) -> Bool[Array, "L"]:
-    """Whether every start soon gives a busy state about the same probability."""
-    rows = chain.tables.probability if isinstance(chain, Listed) else chain.rows
-    num_states = rows.shape[1]
-    inflow = chain.push(jnp.ones((num_states, len(wanted)), rows.dtype))
+def forgets(
+    chain: Stacked | Listed | Split,
+    wanted: Bool[Array, "L"],
+    weights: Float[Array, "S L"],
+    limit: int = _MAX_SWEEPS,
+) -> Bool[Array, "L"]:
+    """Whether every start gives a busy state about the same probability within `limit` steps.
+
+    A state is busy if much of `weights`, which are about equal, moves there in one step.
+    """
+    num_states, inflow = len(weights), chain.push(weights)
     busiest = (jnp.arange(num_states)[:, None] == inflow.argmax(0)).astype(inflow.dtype)
-    faded = fade(chain, busiest, jnp.where(wanted, 0, jnp.inf), rtol=0.5)
+    faded = fade(chain, busiest, jnp.where(wanted, 0, jnp.inf), 0.5, limit)
     # Centring leaves rounding in the level, so one near 0 may belong to a state that is left.
     return wanted & (faded.span <= faded.level / 2) & (faded.level * num_states > 0.1)
 
 
 def stationary(chain: Stacked, wanted: Bool[Array, "L"]) -> tuple[Array, Bool[Array, "L"]]:
     """The only stationary distribution, and the lanes in which each of its entries is accurate."""
-    wanted = forgets(chain, wanted)
+    num_states = chain.rows.shape[1]
+    uniform = jnp.full((num_states, len(wanted)), 1 / num_states, chain.rows.dtype)
+    wanted = forgets(chain, wanted, uniform)
     tolerance = default_rtol(chain.rows.dtype) / 8
 
     def sweep(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -85,7 +98,5 @@ def stationary(chain: Stacked, wanted: Bool[Array, "L"]) -> tuple[Array, Bool[Ar
     def going(carry: tuple[Array, Array, Array]) -> Array:
         return (wanted & ~carry[1]).any() & (carry[2] < _MAX_SWEEPS)
 
-    num_states = chain.rows.shape[1]
-    uniform = jnp.full((num_states, len(wanted)), 1 / num_states, chain.rows.dtype)
     mass, still, _ = lax.while_loop(going, sweep, (uniform, jnp.zeros_like(wanted), jnp.int32(0)))
     return mass, wanted & still

@@ -1,0 +1,77 @@
+"""Trying a policy and a few improvements on it, over lanes, until one is proven optimal."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmdp.core import lanes
+from jaxmdp.core.scheduling.stragglers import more_than
+from jaxmdp.core.undiscounted.expansion import LongRun
+
+_MAX_STEPS = 4
+# Another step of a whole group costs about as much as full care for one lane in this many.
+_LANES_PER_STEP = 32
+
+
+class Verdict(NamedTuple):
+    """What a policy earns, with one gain for all states, and whether it `holds` as the optimum."""
+
+    gain: Float[Array, "..."]
+    bias: Float[Array, "S ..."]
+    delay: Float[Array, "S ..."]
+    advantages: Float[Array, "S A ..."]
+    better: Bool[Array, "S A ..."]
+    tied: Bool[Array, "S A ..."]
+    error: Float[Array, "..."]  # in the gain, or in the bias if there is none
+    holds: Bool[Array, "..."]
+
+    def long_run(self, terminal: Bool[Array, "S ..."]) -> LongRun:
+        blank = LongRun.zeros(self.advantages)
+        return blank._replace(
+            gain=blank.gain + self.gain,
+            gain_error=blank.gain + jnp.where(self.gain == 0, 0, self.error),
+            bias=self.bias,
+            delay=self.delay,
+            excess=jnp.where(jnp.isneginf(self.advantages), 0, self.advantages),
+            gain_ahead=blank.gain_ahead + self.gain,
+            idle=terminal,
+        )
+
+
+class Trial(NamedTuple):
+    verdict: Verdict
+    actions: Int[Array, "S ..."]
+    steps: Int[Array, "..."]
+    active: Bool[Array, "..."]
+
+
+def run(
+    judge: Callable[[Int[Array, "S L"], Bool[Array, "L"]], Verdict],
+    actions: Int[Array, "S L"],
+    limit: Int[Array, "L"],
+    num_lanes: int,
+) -> Trial:
+    """Gives `judge` at most `limit` policies in each lane, and says which lanes are active."""
+    actions, limit = lanes.widen((actions, jnp.minimum(limit, _MAX_STEPS)), num_lanes)
+
+    def step(last: Trial) -> Trial:
+        better, active = last.verdict.better, last.active
+        best = lanes.best_actions(jnp.where(better, last.verdict.advantages, -jnp.inf))
+        actions = lanes.stored(jnp.where(lanes.best(better), best, last.actions))
+        verdict, steps = judge(actions, active), last.steps + 1
+        improvable = lanes.largest(lanes.best(verdict.better), 0) & ~verdict.holds
+        return lanes.select(
+            active, Trial(verdict, actions, steps, improvable & (steps < limit)), last
+        )
+
+    def going(trial: Trial) -> Array:
+        untried = (trial.active & (trial.steps == 0)).any()
+        return untried | more_than(num_lanes // _LANES_PER_STEP, trial.active)
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(judge, actions, limit > 0))
+    start = Trial(lanes.widen(blank, num_lanes), actions, jnp.zeros_like(limit), limit > 0)
+    return lax.while_loop(going, step, start)

@@ -141,13 +141,18 @@ def bounded(
     value = numbers(name, value)
     if shapes:
         require_shape(name, value, *shapes)
-    if not is_traced(value):
-        array = on_host(value)
-        index = first(~(np.isfinite(array) & (array >= low) & (array <= high)))
-        if index is not None:
-            limits = "finite" if low == -np.inf else f"finite and at least {low:g}"
-            limits = limits if high == np.inf else f"between {low:g} and {high:g}"
-            raise ValueError(f"{subscript(name, index)} is {array[index]}, but must be {limits}.")
+    if is_traced(value) or not value.size:
+        return value
+    array = on_host(value)
+
+    def outside(array: np.ndarray) -> np.ndarray:
+        return ~(np.isfinite(array) & (array >= low) & (array <= high))
+
+    if outside(np.array([array.min(), array.max()])).any():
+        index = first(outside(array)) or ()
+        limits = "finite" if low == -np.inf else f"finite and at least {low:g}"
+        limits = limits if high == np.inf else f"between {low:g} and {high:g}"
+        raise ValueError(f"{subscript(name, index)} is {array[index]}, but must be {limits}.")
     return value
 
 

@@ -19,9 +19,14 @@ def keeping_rule(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.checkpoint(function, prevent_cse=False, policy=everything)
 
 
-def from_reverse_rule(pull_back: Callable[[Array], Array], tangent: Array) -> Array:
-    """The output's tangent, in a form for which reverse mode runs `pull_back` as it is written."""
-    return jax.linear_transpose(pull_back, tangent)(tangent)[0]
+def from_reverse_rule(
+    pull_back: Callable[[Array], Array], tangent: Array, output: Array | None = None
+) -> Array:
+    """The `output`'s tangent, in a form for which reverse mode runs `pull_back` as written.
+
+    By default the output is shaped like the input.
+    """
+    return jax.linear_transpose(pull_back, tangent if output is None else output)(tangent)[0]
 
 
 def jvp_of_perturbed(function: Callable[..., Any], primals: Any, tangents: Any) -> Any:

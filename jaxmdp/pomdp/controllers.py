@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp import evaluation, inputs
 from jaxmdp.core import lanes, successors
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.products import dot
-from jaxmdp.core.rules import jvp_of_perturbed
+from jaxmdp.core.rules import from_reverse_rule
 from jaxmdp.core.scheduling.batching import over_batch
 from jaxmdp.core.successors import Successors
 from jaxmdp.model import MDP
@@ -119,14 +120,21 @@ def _chain(pomdp: POMDP, controller: Controller) -> MDP:
 @jax.custom_jvp
 def _mixed(transition: Float[Array, "S A S"], switch: Float[Array, "M A M S"]) -> Array:
     """The `[M, S, M, S]` chain. Reverse mode would be slow on a sum that is written out."""
-    return lanes.weighted_total(transition[None, :, :, None], switch[:, None], 2)
+    return lanes.stored(lanes.weighted_total(transition[None, :, :, None], switch[:, None], 2))
 
 
-def _mixed_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    def mixed(transition: Array, switch: Array) -> Array:
-        return (transition[None, :, :, None] * switch[:, None]).sum(2)
+def _mixed_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    (transition, switch), chain = primals, _mixed(*primals)
 
-    return _mixed(*primals), jvp_of_perturbed(mixed, primals, tangents)
+    def to_switch(weights: Float[Array, "M S M S"]) -> Float[Array, "M A M S"]:
+        return lanes.weighted_total(transition[None, :, :, None], weights[:, :, None], 1)
+
+    changes = []
+    if not isinstance(tangents[0], SymbolicZero):
+        changes.append((tangents[0][None, :, :, None] * switch[:, None]).sum(2))
+    if not isinstance(tangents[1], SymbolicZero):
+        changes.append(from_reverse_rule(to_switch, tangents[1], chain))
+    return chain, sum(changes[1:], changes[0])
 
 
 _mixed.defjvp(_mixed_jvp, symbolic_zeros=True)

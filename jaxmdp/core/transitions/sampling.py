@@ -1,5 +1,6 @@
 """Drawing from rows of probabilities. Everything that is simulated goes through here."""
 
+import math
 from typing import NamedTuple, Self
 
 import jax
@@ -24,6 +25,12 @@ def tickets(key: PRNGKeyArray, *shape: int) -> UInt32[Array, "..."]:
 
 def entry(table: Array, *index: Int[Array, "..."]) -> Array:
     """`table[index]`, without the cost of checking indices that are known to be in range."""
+    if len(index) > 1 and math.prod(table.shape[: len(index)]) < 2**31:
+        # XLA would store several indices side by side before it read them.
+        flat = index[0]
+        for size, place in zip(table.shape[1:], index[1:], strict=False):
+            flat = size * flat + place
+        table, index = lax.collapse(table, 0, len(index)), (flat,)
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

@@ -42,7 +42,7 @@ def _report(row: Row, rounds: int, verbose: bool) -> str:
         reads,
         f"{row.memory():.1f}" if row.memory else "",
         f"{ours[0].first_call:.1f} ({timings[len(ours)].first_call:.1f})",
-        f"{max(timing.error for timing in ours):.0e} ({peer.error:.0e})",
+        f"{max(timing.error for timing in ours):.0e} ({peer.error:.0e})" * bool(row.expected),
     ]
     return f"| {' | '.join(cells)} |"
 

@@ -53,19 +53,18 @@ def _quantecon(members: Sequence[Member], scale: float) -> Iterator[Contender]:
         yield Contender(f"quantecon {method}", run, scale=scale)
 
 
-def _mdpsolver(members: Sequence[Member], scale: float) -> Iterator[Contender]:
+def by_mdpsolver(
+    members: Sequence[Member], scale: float, criterion: str = "discounted"
+) -> Iterator[Contender]:
     import mdpsolver
 
     def arguments(m: Member) -> dict[str, Any]:
-        rows, num_actions = (
-            scipy.sparse.lil_array(m.transition.reshape(m.reward.size, -1)),
-            m.reward.shape[1],
-        )
+        rows = scipy.sparse.lil_array(m.transition.reshape(m.reward.size, -1))
         return {
             "discount": m.discount,
             "rewards": m.reward.tolist(),
-            "tranMatProbs": rows.data.reshape(-1, num_actions).tolist(),
-            "tranMatColumns": rows.rows.reshape(-1, num_actions).tolist(),
+            "tranMatProbs": rows.data.reshape(m.reward.shape).tolist(),
+            "tranMatColumns": rows.rows.reshape(m.reward.shape).tolist(),
         }
 
     if sum((m.transition != 0).sum() for m in members) > _MAX_LIST_ENTRIES:
@@ -79,15 +78,26 @@ def _mdpsolver(members: Sequence[Member], scale: float) -> Iterator[Contender]:
         for model, given in zip(models, inputs, strict=True):
             model.mdp(**given)
 
-    def answers(_: None) -> list[list[float]]:
-        return [model.getValueVector() for model in models]
+    def answers(_: None) -> list[np.ndarray]:
+        values = [np.array(model.getValueVector()) for model in models]
+        if criterion == "discounted":
+            return values
+        # It reports relative values only, which one backup turns into the gain.
+        pairs = zip(members, values, strict=True)
+        return [(m.reward + m.transition @ v).max(1) - v for m, v in pairs]
 
     for method in ("mpi", "vi"):
         for parallel in (False, True):
 
             def run(method: str = method, parallel: bool = parallel) -> None:
                 for model, member in zip(models, members, strict=True):
-                    model.solve(method, member.tolerance, parallel=parallel, makeFinalCheck=False)
+                    model.solve(
+                        method,
+                        member.tolerance,
+                        criterion=criterion,
+                        parallel=parallel,
+                        makeFinalCheck=False,
+                    )
 
             name = f"mdpsolver {method}{' parallel' * parallel}"
             yield Contender(name, run, answers, scale, prepare)
@@ -145,7 +155,7 @@ def _jaxdp(members: Sequence[Member], scale: float) -> Iterator[Contender]:
     yield Contender("jaxdp pi", run, scale=scale)
 
 
-_SPARSE_SOLVERS = {"quantecon": _quantecon, "mdpsolver": _mdpsolver}
+_SPARSE_SOLVERS = {"quantecon": _quantecon, "mdpsolver": by_mdpsolver}
 _SOLVERS = _SPARSE_SOLVERS | {"mdptoolbox": _pymdptoolbox, "jaxdp": _jaxdp}
 
 

@@ -5,10 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-
-def _precision() -> str | None:
-    # A GPU needs this to be accurate. A CPU does not, and would be slowed by it.
-    return None if jax.default_backend() == "cpu" else "highest"
+# A GPU needs this to be accurate. A CPU does not, and would be slowed by it.
+PRECISION = None if jax.default_backend() == "cpu" else "highest"
 
 
 def policy_iteration(transition: Array, reward: Array, discount: Array) -> Array:
@@ -18,7 +16,7 @@ def policy_iteration(transition: Array, reward: Array, discount: Array) -> Array
         actions, _, _, steps = carry
         matrix = identity - discount * transition[states, actions]
         values = jnp.linalg.solve(matrix, reward[states, actions])
-        q_values = reward + discount * jnp.matmul(transition, values, precision=_precision())
+        q_values = reward + discount * jnp.matmul(transition, values, precision=PRECISION)
         # Without a margin, rounding makes tied actions swap for ever.
         margin = 128 * jnp.finfo(values.dtype).eps * jnp.abs(values).max()
         better = q_values.max(1) > q_values[states, actions] + margin
@@ -32,6 +30,6 @@ def expected_return(
     logits: Array, transition: Array, reward: Array, discount: Array, initial: Array
 ) -> Array:
     policy = jax.nn.softmax(logits)
-    chain = jnp.einsum("sa,sat->st", policy, transition, precision=_precision())
+    chain = jnp.einsum("sa,sat->st", policy, transition, precision=PRECISION)
     values = jnp.linalg.solve(jnp.eye(len(chain)) - discount * chain, (policy * reward).sum(1))
     return (initial * values).sum()

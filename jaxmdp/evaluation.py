@@ -7,12 +7,15 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp import inputs, policies
 from jaxmdp.core.linear.implicit import Equation
 from jaxmdp.core.scheduling.batching import over_batch
-from jaxmdp.core.transitions.one_model import extended_expectation, mixture
+from jaxmdp.core.scheduling.gate import if_needed
+from jaxmdp.core.successors import Transition
+from jaxmdp.core.transitions.one_model import expectation, mixture
 from jaxmdp.core.undiscounted import limit
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process, may_be_undiscounted, require_model, signed
@@ -93,13 +96,26 @@ def backup(mdp: MDP, values: Any) -> Float[Array, "*batch S A"]:
 def _backup_batch(mdp: MDP, values: Array) -> Array:
     def one(mdp: MDP, values: Array) -> Array:
         process = as_process(mdp)
-        future = extended_expectation(process.transition, jnp.where(mdp.terminal, 0, values))
+        future = _extended_expectation(process.transition, jnp.where(mdp.terminal, 0, values))
         counts = mdp._used & (jnp.isfinite(future) | (mdp.discount > 0))
         future = mdp.discount * jnp.where(counts, future, 0)
         return signed(mdp, process.rewards.minus(0)) + future
 
     result = over_batch(one, len(mdp.batch_shape))(mdp, values)
     return result * nan_unless(mdp._valid)[..., None, None]
+
+
+def _extended_expectation(transition: Transition, values: Float[Array, "S"]) -> Array:
+    """`expectation` of values that may be infinite or NaN, which count only where possible."""
+    finite = jnp.isfinite(values)
+    mean = expectation(transition, jnp.where(finite, values, 0))
+    transition, values, zeros = lax.stop_gradient((transition, values, jnp.zeros_like(mean)))
+
+    def infinite_part(sign: int) -> Array:
+        counted = (~finite & ~(sign * values < 0)).astype(values.dtype)
+        return jnp.where(expectation(transition, counted) > 0, sign * jnp.inf, zeros)
+
+    return mean + if_needed(~finite.all(), lambda: infinite_part(1) + infinite_part(-1), zeros)
 
 
 def as_temperature(mdp: MDP, temperature: Any) -> Array | None:

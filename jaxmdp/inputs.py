@@ -91,7 +91,12 @@ def require_broadcasts(name: str, array: Any, shape: Shape) -> None:
 def with_batch(name: str, array: Any, batch: Shape, shape: Shape, hint: str = "") -> Any:
     """Broadcasts an array that may leave out the batch axes."""
     require_shape(name, array, shape, batch + shape, hint=hint)
-    return array.__array_namespace__().broadcast_to(array, batch + shape)
+    return broadcast(array, batch + shape)
+
+
+def broadcast(array: Any, shape: Shape) -> Any:
+    """Leaves a NumPy array in NumPy, where this costs nothing."""
+    return array if array.shape == shape else array.__array_namespace__().broadcast_to(array, shape)
 
 
 def first(faults: Any) -> Shape | None:

@@ -55,7 +55,8 @@ def indices(name: str, value: Any, size: int | None, shape: inputs.Shape) -> Int
     if value.dtype.itemsize > 4:
         value = value.clip(None, np.iinfo(np.int32).max).clip(-1, None)
     with jax.ensure_compile_time_eval():
-        return jnp.broadcast_to(inputs.on_device(name, value, np.int32), shape)
+        value = inputs.broadcast(value, shape)
+    return inputs.on_device(name, value, np.int32)
 
 
 def in_range(index: Int[Array, "..."], size: int) -> tuple[Int[Array, "..."], Bool[Array, "..."]]:

@@ -118,9 +118,7 @@ class MDP:
 
         A terminal state has the actions that its mask allows, or all if it allows none.
         """
-        forbidden = self._action_reward == (jnp.inf if self.minimize else -jnp.inf)
-        in_terminal = self.action_mask | ~self.action_mask.any(-1, keepdims=True)
-        return jnp.where(self.terminal[..., None], in_terminal, self.action_mask & ~forbidden)
+        return _available(self._action_reward, self.action_mask, self.terminal, self.minimize)
 
     @property
     def _used(self) -> Bool[Array, "*batch S A"]:
@@ -186,6 +184,13 @@ class MDP:
         model = object.__new__(cls)
         vars(model).update(zip(_LEAVES, leaves, strict=True), minimize=minimize)
         return model
+
+
+@functools.partial(jax.jit, static_argnums=3, inline=True)
+def _available(reward: Array, mask: Array, terminal: Array, minimize: bool) -> Array:
+    forbidden = reward == (jnp.inf if minimize else -jnp.inf)
+    in_terminal = mask | ~lanes.largest(mask, -1)[..., None]
+    return jnp.where(terminal[..., None], in_terminal, mask & ~forbidden)
 
 
 @jax.jit

@@ -25,7 +25,15 @@ def action_table(mdp: MDP, name: str, value: Any) -> Float[Array, "*batch S A"]:
 
 def uniform_policy(mdp: MDP) -> Float[Array, "*batch S A"]:
     """Equal probability on each available action."""
-    return softmax_policy(mdp, np.zeros(mdp.action_mask.shape, mdp.dtype))
+    return _evenly(mdp, None)
+
+
+@jax.jit
+def _evenly(mdp: MDP, chosen: Bool[Array, "*batch S A"] | None) -> Array:
+    """Equal probability on the `chosen` actions, or on all that are available."""
+    weights = (mdp.available if chosen is None else chosen).astype(mdp.dtype)
+    share = nan_unless(mdp._valid)[..., None] / lanes.total(weights, -1)
+    return weights * lanes.stored(share)[..., None]
 
 
 def softmax_policy(mdp: MDP, logits: Any) -> Float[Array, "*batch S A"]:
@@ -42,7 +50,14 @@ def _softmax(mdp: MDP, logits: Array) -> Array:
 
 def greedy_policy(mdp: MDP, q_values: Any) -> Float[Array, "*batch S A"]:
     """Equal probability on the available actions with the highest Q-value, or the lowest cost."""
-    return epsilon_greedy_policy(mdp, q_values, 0.0)
+    return _greedy(mdp, action_table(mdp, "q_values", q_values))
+
+
+@jax.jit
+def _greedy(mdp: MDP, q_values: Array) -> Array:
+    q_values = jnp.where(mdp.terminal[..., None], 0, signed(mdp, q_values))
+    q_values = jnp.where(mdp.available, q_values, -jnp.inf)
+    return _evenly(mdp, mdp.available & (q_values == lanes.largest(q_values, -1)[..., None]))
 
 
 def epsilon_greedy_policy(mdp: MDP, q_values: Any, epsilon: Any) -> Float[Array, "*batch S A"]:
@@ -53,11 +68,7 @@ def epsilon_greedy_policy(mdp: MDP, q_values: Any, epsilon: Any) -> Float[Array,
 
 @jax.jit
 def _epsilon_greedy(mdp: MDP, q_values: Array, epsilon: Array) -> Array:
-    q_values = jnp.where(mdp.terminal[..., None], 0, signed(mdp, q_values))
-    q_values = jnp.where(mdp.available, q_values, -jnp.inf)
-    is_best = q_values == q_values.max(-1, keepdims=True)
-    greedy = _softmax(mdp, jnp.where(is_best, 0, -jnp.inf).astype(mdp.dtype))
-    uniform = _softmax(mdp, jnp.zeros_like(q_values))
+    greedy, uniform = _greedy(mdp, q_values), uniform_policy(mdp)
     epsilon = jnp.broadcast_to(epsilon.astype(mdp.dtype), mdp.batch_shape)[..., None, None]
     return ((1 - epsilon) * greedy + epsilon * uniform) * nan_unless(
         (epsilon >= 0) & (epsilon <= 1)

@@ -12,23 +12,29 @@ from jaxmdp import inputs
 _MAX_LISTED = 8
 
 
-def summary(result: Any, fields: tuple[str, ...], statuses: type[enum.IntEnum]) -> str:
-    """The class of a result and its status, with a line for each of these fields."""
-    name = type(result).__name__
-    arrays = {field: getattr(result, field) for field in (*fields, "status")}
+def summary(
+    result: Any, fields: tuple[str, ...], statuses: type[enum.IntEnum] | None = None
+) -> str:
+    """The class of a result and any status, with a line for each of these fields."""
+    name, status = type(result).__name__, ("status",) if statuses else ()
+    arrays = {field: getattr(result, field) for field in (*fields, *status)}
     concrete = all(isinstance(x, jax.Array | np.ndarray | np.generic) for x in arrays.values())
     if not concrete or inputs.is_traced(arrays) or not all(map(_is_readable, arrays.values())):
         return f"{name}({', '.join(f'{field}={x!r}' for field, x in arrays.items())})"
-    status = np.asarray(arrays.pop("status"))
+    if statuses:
+        name += f"({_tally(np.asarray(arrays.pop('status')), statuses)})"
+    width = max(map(len, fields))
+    lines = [f"  {field:{width}}  {_brief(np.asarray(x))}" for field, x in arrays.items()]
+    return "\n".join([name, *lines])
+
+
+def _tally(status: np.ndarray, statuses: type[enum.IntEnum]) -> str:
     names = {member.value: member.name for member in statuses}
     found = [
         f"{count:,} " * bool(status.ndim) + names.get(code, str(code))
         for code, count in zip(*np.unique(status, return_counts=True), strict=True)
     ]
-    heading = f"{name}({', '.join([f'batch {status.shape}'] * bool(status.ndim) + found)})"
-    width = max(map(len, fields))
-    lines = [f"  {field:{width}}  {_brief(np.asarray(x))}" for field, x in arrays.items()]
-    return "\n".join([heading, *lines])
+    return ", ".join([f"batch {status.shape}"] * bool(status.ndim) + found)
 
 
 def _is_readable(array: Any) -> bool:

@@ -9,15 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from benchmarks.obvious import einsum
 from benchmarks.timing import Contender
 from benchmarks.workloads import Row, Settings, keys
 from jaxmdp import pomdp, problems
 from tests import pomdp_reference
 
 _CHECKED = 8
-_einsum = functools.partial(
-    jnp.einsum, precision=None if jax.default_backend() == "cpu" else "highest"
-)
 
 
 def _model(settings: Settings, states: int, actions: int, seen: int) -> pomdp.POMDP:
@@ -54,9 +52,9 @@ def filtering(settings: Settings, runs: int, steps: int, *sizes: int) -> Row:
 
         def step(belief: Array, now: tuple[Array, Array]) -> tuple[Array, Any]:
             if gather:
-                ahead = _einsum("s,st->t", belief, transition[:, now[0]])
+                ahead = einsum("s,st->t", belief, transition[:, now[0]])
             else:
-                ahead = _einsum("s,sat->at", belief, transition)[now[0]]
+                ahead = einsum("s,sat->at", belief, transition)[now[0]]
             joint = ahead * observation[now[0], :, now[1]]
             return joint / joint.sum(), (joint / joint.sum(), jnp.log(joint.sum()))
 
@@ -127,9 +125,9 @@ def controller_gradient(settings: Settings, count: int, nodes: int, *sizes: int)
 
     def by_hand(model: pomdp.POMDP, controller: pomdp.Controller) -> Array:
         (transition, reward, observation), (action, memory, start) = _arrays(model), controller
-        switch = _einsum("ma,ato,mon->mant", action, observation, memory)
-        paid = _einsum("ma,sa->ms", action, reward).ravel()
-        chain = _einsum("sat,mant->msnt", transition, switch).reshape(len(paid), -1)
+        switch = einsum("ma,ato,mon->mant", action, observation, memory)
+        paid = einsum("ma,sa->ms", action, reward).ravel()
+        chain = einsum("sat,mant->msnt", transition, switch).reshape(len(paid), -1)
         values = jnp.linalg.solve(jnp.eye(len(paid)) - model.mdp.discount * chain, paid)
         return (jnp.outer(start, model.mdp.initial).ravel() * values).sum()
 
@@ -165,7 +163,7 @@ def belief_model(settings: Settings, count: int, *sizes: int) -> Row:
 
     @jax.jit
     def by_hand(beliefs: Array, model: pomdp.POMDP) -> tuple[Array, Array]:
-        return tables(beliefs, *_arrays(model)[::2], _einsum)
+        return tables(beliefs, *_arrays(model)[::2], einsum)
 
     ours = functools.partial(pomdp.belief_mdp, model, on_device)
     transition, _, observation = _exact(model)
@@ -183,17 +181,15 @@ def belief_model(settings: Settings, count: int, *sizes: int) -> Row:
 def _textbook_backups(model: pomdp.POMDP, beliefs: Array, rtol: float) -> Array:
     """Point-based backups from the worst reward, until the values settle. No upper bound."""
     (transition, reward, observation), discount = _arrays(model), model.mdp.discount
-    joint = _einsum("ns,sat,ato->naot", beliefs, transition, observation)
+    joint = einsum("ns,sat,ato->naot", beliefs, transition, observation)
     rows = jnp.arange(len(beliefs))
 
     def backup(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         vectors, values, _ = carry
-        scores = _einsum("naot,kt->naok", joint, vectors)
-        actions = (_einsum("ns,sa->na", beliefs, reward) + discount * scores.max(3).sum(2)).argmax(
-            1
-        )
+        scores = einsum("naot,kt->naok", joint, vectors)
+        actions = (einsum("ns,sa->na", beliefs, reward) + discount * scores.max(3).sum(2)).argmax(1)
         future = (vectors[scores[rows, actions].argmax(2)] * observation[actions].mT).sum(1)
-        new = (reward + discount * _einsum("sat,nt->nsa", transition, future))[rows, :, actions]
+        new = (reward + discount * einsum("sat,nt->nsa", transition, future))[rows, :, actions]
         vectors = jnp.where(((new * beliefs).sum(1) > values)[:, None], new, vectors)
         return vectors, (vectors * beliefs).sum(1), values
 

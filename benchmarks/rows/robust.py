@@ -6,27 +6,19 @@ import numpy as np
 from jax import Array, lax
 
 import jaxmdp
+from benchmarks.obvious import RADIUS, worst_rows
 from benchmarks.timing import Contender
 from benchmarks.workloads import Row, Settings, Workload, garnets, on
 from tests import robust_reference
 
-_RADIUS = 0.2
 _CHECKED = 16
-
-
-def _worst_rows(transition: Array, values: Array) -> tuple[Array, Array]:
-    """The rows with the best next state first, and that order. One sort serves every row."""
-    order = jnp.argsort(-values)
-    rows = transition[..., order]
-    rows -= jnp.clip(_RADIUS / 2 - (rows.cumsum(-1) - rows), 0, rows)
-    return rows.at[..., -1].add(_RADIUS / 2), order
 
 
 def _value_iteration(transition: Array, reward: Array, discount: Array) -> Array:
     """Stops by MacQueen's bounds."""
 
     def sweep(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        rows, order = _worst_rows(transition, carry[0])
+        rows, order = worst_rows(transition, carry[0])
         values = (reward + discount * (rows * carry[0][order]).sum(-1)).max(1)
         change = (values - carry[0]) * discount / (1 - discount)
         return values - values[0], values + (change.min() + change.max()) / 2, jnp.ptp(change)
@@ -41,7 +33,7 @@ def _policy_iteration(transition: Array, reward: Array, discount: Array) -> Arra
 
     def improve(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         values, _, steps = carry
-        rows, order = _worst_rows(transition, values)
+        rows, order = worst_rows(transition, values)
         actions = (reward + discount * (rows * values[order]).sum(-1)).argmax(1)
         matrix = jnp.eye(len(reward)) - discount * rows[states, actions][:, jnp.argsort(order)]
         return jnp.linalg.solve(matrix, reward[states, actions]), values, steps + 1
@@ -65,12 +57,12 @@ def robust(work: Workload, settings: Settings) -> Row:
 
     by_values, by_policies = (jax.jit(jax.vmap(f)) for f in (_value_iteration, _policy_iteration))
     expected: list[np.ndarray] = [
-        robust_reference.values(model["transition"], model["reward"], settings.discount, _RADIUS)
+        robust_reference.values(model["transition"], model["reward"], settings.discount, RADIUS)
         for model in work.sample(settings)[:_CHECKED]
     ]
     return Row(
         f"robust: {work.title}",
-        [Contender("solve_robust", lambda: jaxmdp.solve_robust(mdp, _RADIUS), values)],
+        [Contender("solve_robust", lambda: jaxmdp.solve_robust(mdp, RADIUS), values)],
         [
             Contender("plain JAX policy iteration", lambda: by_policies(*arrays)),
             Contender("plain JAX value iteration", lambda: by_values(*arrays)),

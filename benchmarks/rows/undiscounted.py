@@ -1,10 +1,9 @@
 """Average reward, and total reward at discount 1."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -12,6 +11,7 @@ from jaxtyping import Array
 
 import jaxmdp
 from benchmarks import peers
+from benchmarks.plain import PRECISION
 from benchmarks.timing import Contender
 from benchmarks.workloads import MAIN, Row, Settings, Workload, mazes, on, peak_memory
 from tests import reference
@@ -20,8 +20,7 @@ _MAX_SWEEPS = 1000
 
 
 def _backup(transition: Array, reward: Array, values: Array) -> Array:
-    precision = None if jax.default_backend() == "cpu" else "highest"
-    return reward + jnp.matmul(transition, values, precision=precision)
+    return reward + jnp.matmul(transition, values, precision=PRECISION)
 
 
 def _policy_iteration(
@@ -101,41 +100,6 @@ def _toolbox(members: list[dict[str, Any]], scale: float, kind: str, rtol: float
     return Contender("pymdptoolbox vi", run, answers, scale, prepare)
 
 
-def _mdpsolver(members: list[dict[str, Any]], scale: float, rtol: float) -> Iterator[Contender]:
-    import mdpsolver
-
-    if sum(np.count_nonzero(m["transition"]) for m in members) > 5_000_000:
-        return
-    inputs = [
-        {
-            "rewards": m["reward"].tolist(),
-            "tranMatProbs": [[x[x > 0].tolist() for x in rows] for rows in m["transition"]],
-            "tranMatColumns": [[x.nonzero()[0].tolist() for x in rows] for rows in m["transition"]],
-        }
-        for m in members
-    ]
-    models: list[Any] = []
-
-    def prepare() -> None:
-        models[:] = [mdpsolver.model() for _ in inputs]
-        for model, arguments in zip(models, inputs, strict=True):
-            model.mdp(**arguments)
-
-    def answers(_: None) -> list[np.ndarray]:
-        # It reports relative values only, which one backup turns into the gain.
-        values = [np.array(model.getValueVector()) for model in models]
-        pairs = zip(members, values, strict=True)
-        return [(m["reward"] + m["transition"] @ v).max(1) - v for m, v in pairs]
-
-    for method in ("mpi", "vi"):
-
-        def run(method: str = method) -> None:
-            for model in models:
-                model.solve(method, rtol, criterion="average", parallel=False, makeFinalCheck=False)
-
-        yield Contender(f"mdpsolver {method}", run, answers, scale, prepare)
-
-
 def _near_one(member: dict[str, Any], power: int) -> np.ndarray:
     """The limit of `leak**power * values`, extrapolated from two small leaks."""
     near, far = (
@@ -178,7 +142,8 @@ def average(work: Workload, settings: Settings) -> Row:
     members, rtol = work.sample(settings), reference.RTOL[work.mdp.dtype]
     scale, others = work.size / len(members), []
     if peers.installed("mdpsolver"):
-        others += _mdpsolver(members, scale, rtol)
+        sample = [peers.Member(m["transition"], m["reward"], m["discount"], rtol) for m in members]
+        others += peers.by_mdpsolver(sample, scale, "average")
     if peers.installed("mdptoolbox"):
         others.append(_toolbox(members, scale, "average", rtol))
     plain = {"pi": _gain_by_policies, "vi": lambda *model: _sweeps(*model, relative=True)[1]}

@@ -21,6 +21,7 @@ from jaxmdp.evaluation import as_temperature
 from jaxmdp.model import MDP, require_model
 from jaxmdp.policy_search.method import Method, anywhere
 from jaxmdp.policy_search.progress import scan_with_bar
+from jaxmdp.summary import summary
 
 
 @jax.tree_util.register_dataclass
@@ -39,6 +40,9 @@ class SearchResult:
     logits: Float[Array, "*batch S A"]
     policy: Float[Array, "*batch S A"]
     history: Float[Array, "*batch steps"]
+
+    def __repr__(self) -> str:
+        return summary(self, ("policy", "history"))
 
 
 @jax.tree_util.register_dataclass

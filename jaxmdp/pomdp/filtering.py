@@ -163,15 +163,20 @@ def _filter(
         new, probability = sensor.update(belief, *step)
         return (new, faint | _faint(belief)), (new, safe_log(probability))
 
-    def logarithmic(log_belief: Array, step: tuple[Array, Array]) -> tuple[Array, Any]:
-        log_belief, log_probability = sensor.update_logarithms(log_belief, *step)
-        return log_belief, (jnp.exp(log_belief), log_probability)
+    def logarithmic(_: object) -> tuple[Array, Array]:
+        sensor = Sensor.of(pomdp)  # made here, its tables cost nothing unless this runs
+
+        def update(log_belief: Array, step: tuple[Array, Array]) -> tuple[Array, Any]:
+            log_belief, log_probability = sensor.update_logarithms(log_belief, *step)
+            return log_belief, (jnp.exp(log_belief), log_probability)
+
+        return lax.scan(update, safe_log(start.T), steps)[1]
 
     # Later evidence can bring back a state whose probability was too small for a float.
     (_, faint), results = lax.scan(scaled, (start.T, jnp.zeros_like(good)), steps)
     beliefs, terms = lax.cond(
         for_any_member(faint.any()),
-        lambda _: lax.scan(logarithmic, safe_log(start.T), steps)[1],
+        logarithmic,
         lambda results: results,
         results,
     )

@@ -26,6 +26,7 @@ from jaxmdp.pomdp.filtering import Sensor, conditioned
 from jaxmdp.pomdp.model import POMDP, as_beliefs, require_pomdp
 from jaxmdp.probabilities import normalize
 from jaxmdp.solvers.newton import require_discounting
+from jaxmdp.summary import summary
 
 # What follows a known state matters this much, beside what follows the start belief.
 _KNOWN_STATES_WEIGHT = 0.1
@@ -52,6 +53,9 @@ class BeliefSolution:
     upper_bound: Float[Array, "*batch"]
     iterations: Int[Array, "*batch"]
     minimize: bool = dataclasses.field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        return summary(self, ("lower_bound", "upper_bound", "alpha_vectors", "iterations"))
 
     @property
     def gap(self) -> Float[Array, "*batch"]:

@@ -5,19 +5,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core.iteration.greedy import Maximum
 from jaxmdp.core.linear.implicit import Equation
-from jaxmdp.core.scheduling.batching import over_batch
+from jaxmdp.core.scheduling.batching import over_batch, scheduled
 from jaxmdp.core.structure.long_run import gain_and_bias
-from jaxmdp.core.undiscounted import limit
+from jaxmdp.core.undiscounted.shortcut import endless
 from jaxmdp.evaluation import for_policy
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process, require_model, signed
 from jaxmdp.solvers import newton, undiscounted
 from jaxmdp.solvers.solution import Reported, Status, certain
 from jaxmdp.summary import summary
+
+_terms = scheduled(endless.terms)
 
 
 @jax.tree_util.register_dataclass
@@ -82,7 +85,9 @@ def evaluate_average(mdp: MDP, policy: Any = None, *, temperature: Any = 0.0) ->
 
 
 def _earned(mdp: MDP, equation: Equation) -> AverageReward:
-    gain, bias = gain_and_bias(equation, limit.long_run(equation).terms)
+    (transition, rewards, discounting), policy, bonus = lax.stop_gradient(equation)
+    terms = _terms(transition, rewards, discounting.terminal, policy, bonus)
+    gain, bias = gain_and_bias(equation, terms)
     return AverageReward(signed(mdp, gain), signed(mdp, bias))
 
 

@@ -72,7 +72,7 @@ def _as_radius(mdp: MDP, radius: Any) -> Float[Array, "*batch #S #A"]:
         )
     if radius.shape in ((), batch):
         radius, table = radius[..., None, None], (1, 1)
-    radius = radius.__array_namespace__().broadcast_to(radius, batch + table)
+    radius = inputs.broadcast(radius, batch + table)
     return inputs.on_device("radius", radius, mdp.dtype)
 
 

@@ -21,7 +21,7 @@ from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
 from jaxmdp.core.scheduling.batching import scheduled
 from jaxmdp.core.scheduling.sharding import varying_like
 from jaxmdp.core.transitions import Transitions
-from jaxmdp.core.transitions.one_model import action_weights, arrivals, lookahead
+from jaxmdp.core.transitions.one_model import action_weights, arrivals, lookahead, mixture
 
 
 class Problem(NamedTuple):
@@ -178,19 +178,32 @@ _plan.defjvp(_plan_jvp, symbolic_zeros=True)
 def occupancy(problem: Problem, initial: Float[Array, "S"], horizon: int) -> Float[Array, "T S A"]:
     """The discounted probability of each state and action at each step, under a given policy."""
     shared, own = _split(problem)
+    chain = None
+    if shared[1] is not None and _mixing_pays(problem.process, horizon):
+        chain = mixture(problem.process.transition, _policy(*shared, None))[:, None]
 
     def step(carry: tuple[Array, Array], own: Any) -> tuple[tuple[Array, Array], Array]:
         (process, rule), (states, ended) = _stage(shared, own), carry
         terminal = process.discounting.terminal
         # Dividing by the total stops rounding in the rows' sums from compounding.
-        total = states.sum() + ended
-        ended = (ended + jnp.where(terminal, states, 0).sum()) / total
-        mass = jnp.where(terminal, 0, states / total)[:, None] * _policy(process, rule, None)
-        return (arrivals(process.transition, mass), ended), mass
+        total = lanes.total(states, 0) + ended
+        ended = (ended + lanes.total(jnp.where(terminal, states, 0), 0)) / total
+        states = jnp.where(terminal, 0, states / total)
+        if chain is not None:
+            return (arrivals(chain, states[:, None]), ended), states
+        mass = states[:, None] * _policy(process, rule, None)
+        return (arrivals(process.transition, mass), ended), states
 
     start = varying_like((initial, jnp.zeros_like(initial[0])), problem)
-    _, masses = lax.scan(step, start, own, length=horizon)
-    return masses * _powers(problem.process.discounting, horizon)[:, None, None]
+    _, states = lax.scan(step, start, own, length=horizon)
+    policies = jax.vmap(lambda own: _policy(*_stage(shared, own), None), axis_size=horizon)(own)
+    return (states * _powers(problem.process.discounting, horizon)[:, None])[..., None] * policies
+
+
+def _mixing_pays(process: Process, horizon: int) -> bool:
+    """Whether a policy's dense chain saves time, and takes no more room than a few results."""
+    num_states, num_actions = process.rewards.mean.shape
+    return isinstance(process.transition, jax.Array) and num_states <= 4 * horizon * num_actions
 
 
 def _powers(discounting: Discounting, horizon: int) -> Float[Array, "T"]:

@@ -35,24 +35,6 @@ def lookahead(process: Process, values: Float[Array, "S"]) -> Float[Array, "S A"
     return process.discounting.state_discount[:, None] * expectation(process.transition, values)
 
 
-def extended_expectation(transition: Transition, values: Float[Array, "S"]) -> Array:
-    """`expectation` of values that may be infinite or NaN, which count only where possible."""
-    finite = jnp.isfinite(values)
-
-    def infinite_part(_: Array, part: Array) -> Array:
-        for sign in (1, -1):
-            counted = (~finite & ~(sign * lax.stop_gradient(values) < 0)).astype(values.dtype)
-            part += jnp.where(
-                expectation(lax.stop_gradient(transition), counted) > 0, sign * jnp.inf, 0
-            )
-        return part
-
-    mean = expectation(transition, jnp.where(finite, values, 0))
-    # Unlike a branch, a loop of no steps costs nothing under `vmap` too.
-    needed = (~finite).any().astype(jnp.int32)
-    return mean + lax.fori_loop(0, needed, infinite_part, jnp.zeros_like(mean))
-
-
 def arrivals(transition: Transition, mass: Float[Array, "S A"]) -> Float[Array, "S"]:
     """Where `mass` on states and actions moves in one step."""
     if isinstance(transition, Successors):

@@ -16,12 +16,13 @@ class Predictor(NamedTuple):
     """Transitions with the action first: `[A, next state, state]`, or tables `[A, S, K]`."""
 
     tables: Transition
+    given: Transition  # for a single lane, which need not wait for all the actions to be reordered
 
     @classmethod
     def of(cls, transition: Transition) -> Self:
         if isinstance(transition, Successors):
-            return cls(jax.tree.map(lambda table: table.swapaxes(0, 1), transition))
-        return cls(transition.transpose(1, 2, 0))
+            return cls(jax.tree.map(lambda table: table.swapaxes(0, 1), transition), transition)
+        return cls(transition.transpose(1, 2, 0), transition)
 
     def after_each(self, mass: Float[Array, "N S"]) -> Float[Array, "N A S"]:
         if isinstance(self.tables, Successors):
@@ -32,7 +33,10 @@ class Predictor(NamedTuple):
         if isinstance(self.tables, Successors):
             return jax.vmap(lambda x, a: _pushed(self._table(a), x), -1, -1)(mass, action)
         if len(action) == 1:
-            return dot(self._table(action[0]), mass[:, 0], (1, 0))[:, None]
+            rows = lax.dynamic_index_in_dim(
+                successors.probabilities(self.given), action[0], 1, False
+            )
+            return dot(rows, mass[:, 0], (0, 0))[:, None]
         # One product for all the actions costs less than gathering a matrix for each lane.
         if len(mass) <= lanes.SHORT_AXIS:
             each = lanes.weighted_total(self.tables[..., None], mass[None, None], 2)

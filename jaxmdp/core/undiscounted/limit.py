@@ -114,15 +114,13 @@ def diverge(finite: Array, rate: Array) -> Array:
     return keeping_rule(_diverge)(finite, lax.stop_gradient(rate))
 
 
-def long_run(equation: Equation) -> LongRun:
-    """What the policy earns without discounting, with no derivatives."""
-    (transition, rewards, discounting), policy, bonus = lax.stop_gradient(equation)
-    return _evaluate(transition, rewards, discounting.terminal, policy, bonus)
-
-
 def _long_run_if_needed(equation: Equation) -> LongRun:
-    blank = LongRun.zeros(equation.process.rewards.mean)
-    return if_needed(equation.process.discounting.leak == 0, lambda: long_run(equation), blank)
+    """What the policy earns if the discount is 1, with no derivatives."""
+    (transition, rewards, discounting), policy, bonus = lax.stop_gradient(equation)
+    problem = transition, rewards, discounting.terminal, policy, bonus
+    return if_needed(
+        discounting.leak == 0, lambda: _evaluate(*problem), LongRun.zeros(rewards.mean)
+    )
 
 
 def at_limit(equation: Equation, earned: LongRun) -> Equation:

@@ -1,4 +1,4 @@
-"""The shortcut for a policy whose chain mixes well, when every other action is clearly worse."""
+"""The shortcut for a policy whose chain mixes well. It is best if other actions are far worse."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from jaxmdp.core.process import Discounting, Rewards, default_rtol
 from jaxmdp.core.transitions import Transitions, matrix_free
 from jaxmdp.core.transitions.dense import Stacked
 from jaxmdp.core.transitions.listed import Listed
+from jaxmdp.core.undiscounted import expansion
 from jaxmdp.core.undiscounted.shortcut import trials
 from jaxmdp.core.undiscounted.shortcut.trials import Trial, Verdict
 
@@ -75,6 +76,48 @@ def _evaluate(chain: Transitions, wanted: Array, reward: Array, guess: Array) ->
     return lanes.replace(failed, lambda: _by_factors(chain, reward), found)
 
 
+def _gain_error(
+    found: _Evaluation, level: Array, size: Array, residual: Array, num_terms: int
+) -> Array:
+    """A bound on the gain's error, or infinity if the evaluation cannot be trusted."""
+    eps, scale = jnp.finfo(level.dtype).eps, lanes.peak(found.bias)
+    error = residual + eps * (rounding_factor(num_terms) * (size + scale) + jnp.abs(level))
+    loss = eps * found.horizon
+    trusted = (loss * size <= default_rtol(level.dtype) * scale) & (loss < _MAX_LOSS)
+    # A gain that may be 0 has to be found to be so.
+    return jnp.where(trusted & (jnp.abs(level + found.gain) > error), error, jnp.inf)
+
+
+def terms(
+    transitions: Transitions,
+    rewards: Rewards,
+    terminal: Bool[Array, "S L"],
+    policy: Array,
+    bonus: Float[Array, "S L"] | None,
+    *,
+    num_lanes: int,
+) -> Float[Array, "3 S L"]:
+    """The gain, bias and delay of any policy. Only chains that mix slowly take the long way."""
+
+    def exactly() -> Array:
+        found = expansion.evaluate(
+            transitions, rewards, terminal, policy, bonus, num_lanes=num_lanes
+        )
+        return lanes.widen(found.terms, num_lanes)
+
+    chain = transitions.under(policy)
+    if not (isinstance(chain, Stacked | Listed) and mixing.pays(chain)):
+        return exactly()
+    level = lanes.nearest_zero(*lanes.extremes(lanes.under(policy, rewards.mean)))
+    table = rewards.minus(level) + (0 if bonus is None else bonus[:, None])
+    reward, wanted = lanes.widen((lanes.under(policy, table), ~terminal.any(0)), num_lanes)
+    found = _by_sweeps(lanes.stored(chain), wanted, reward, reward)
+    size = lanes.peak(lanes.under(policy, jnp.abs(table) + rewards.spread))
+    error = _gain_error(found, level, size, default_rtol(size.dtype) * size, chain.num_terms)
+    quick = jnp.stack(jnp.broadcast_arrays(level + found.gain, found.bias, found.delay))
+    return lanes.replace(jnp.isinf(error), exactly, quick)
+
+
 def confirm(
     transitions: Transitions,
     rewards: Rewards,
@@ -93,7 +136,7 @@ def confirm(
 
     def judge(actions: Int[Array, "S L"], wanted: Bool[Array, "L"]) -> Verdict:
         chain, reward = lanes.stored((transitions.under(actions), lanes.under(actions, table)))
-        gain, bias, delay, horizon = lanes.stored(_evaluate(chain, wanted, reward, guess))
+        gain, bias, delay, horizon = found = lanes.stored(_evaluate(chain, wanted, reward, guess))
         scale = lanes.peak(bias)
         size = lanes.peak(lanes.under(actions, jnp.abs(table) + rewards.spread))
         advantages = lanes.stored((table - gain) + transitions.expect(bias) - bias[:, None])
@@ -102,10 +145,8 @@ def confirm(
         holds = lanes.largest(lanes.best(jnp.where(chosen, -jnp.inf, advantages + margin)), 0) < 0
 
         residual = lanes.peak(lanes.under(actions, advantages))
-        error = residual + rounding * (size + scale) + eps * jnp.abs(level)
-        holds &= (eps * horizon * size <= rtol * scale) & (eps * horizon < _MAX_LOSS)
-        # A gain that may be 0 has to be found to be so.
-        holds &= jnp.abs(level + gain) > error
+        error = _gain_error(found, level, size, residual, transitions.num_terms)
+        holds &= error < jnp.inf
         better = ~chosen & (advantages > margin)
         return Verdict(level + gain, bias, delay, advantages, better, chosen, error, holds)
 

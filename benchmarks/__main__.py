@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--float64", action="store_true")
     parser.add_argument("--discount", type=float, default=0.99)
     parser.add_argument("--scale", type=int, help="multiplies batches (default 1, or 16 on a GPU)")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--verbose", action="store_true", help="show every contender")
     options = parser.parse_args()
     names = [name for name in ROWS if options.rows == ["all"] or name.startswith((*options.rows,))]

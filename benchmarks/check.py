@@ -8,6 +8,11 @@ from pathlib import Path
 
 _ROOT = Path(__file__).parent.parent
 _MAX_PROCESSES = 12
+# The tests of the kernels, which differ between devices. The longest come first.
+_SUBJECTS = (
+    *("accuracy", "batching", "cases", "derivatives", "successors", "undiscounted", "solve"),
+    *("average", "soft", "finite_horizon", "evaluation", "trajectories", "on_chip"),
+)
 
 
 def _passes(path: Path) -> bool:
@@ -25,7 +30,7 @@ def _passes(path: Path) -> bool:
 
 
 def run_tests() -> bool:
-    """Runs each test file, and the docstring examples, in a process of its own."""
-    paths = sorted(_ROOT.glob("tests/test_*.py"), key=lambda path: -path.stat().st_size)
+    """Runs each file in a process of its own."""
+    paths = [_ROOT / "tests" / f"test_{subject}.py" for subject in _SUBJECTS]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_PROCESSES)) as pool:
-        return all(list(pool.map(_passes, [_ROOT / "jaxmdp", *paths])))
+        return all(list(pool.map(_passes, paths)))

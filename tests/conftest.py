@@ -44,5 +44,11 @@ def float64():
 
 
 @pytest.fixture
+def default_promotion():
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)

@@ -9,11 +9,12 @@ from jaxmdp.core.factoring import factors, on_chip
 from jaxmdp.core.iteration import methods
 from jaxmdp.core.scheduling import batching, stragglers
 from tests import models, reference
+from tests.marks import slow
 from tests.reference import RTOL, relative_error
 
 DISCOUNTS = [0.0, 0.5, 0.9, 0.99, 0.9999]
-# Systems are inverted side by side at the first size, and factored by LAPACK at the second.
-SIZES = [6, 90]
+# Systems are inverted side by side, inverted one by one, and factored by LAPACK.
+SIZES, LARGE = [6, 22], 90
 
 
 def check_optimal(solution, transition, reward, discount, rtol):
@@ -44,7 +45,7 @@ def check_evaluation(transition, reward, discount, policy):
         assert relative_error(occupancy[index].sum(1), visits.mean(0)) <= rtol
 
 
-@pytest.mark.parametrize("size", [*SIZES, 38])
+@pytest.mark.parametrize("size", [*SIZES, LARGE])
 def test_solve(rng, size, dtype):
     transition, reward = models.assorted(rng, size, 3, dtype, each=3)
     for discount in DISCOUNTS:
@@ -75,7 +76,7 @@ def test_methods(rng, size, method):
         check_optimal(solution, transition, reward, discount, 1e-5)
 
 
-@pytest.mark.parametrize("size", [*SIZES, 38])
+@pytest.mark.parametrize("size", [*SIZES, LARGE])
 def test_evaluate_and_occupancy(rng, size, dtype):
     transition, reward = models.assorted(rng, size, 3, dtype)
     policy = rng.dirichlet(np.ones(3), reward.shape[:2])
@@ -120,7 +121,7 @@ def test_successor_representation(rng, size):
         assert relative_error(matrix, reference.visits(rows, 0.9999, policy)) <= 1e-5
 
 
-@pytest.mark.parametrize(("size", "in_registers"), [(7, False), (19, False), (21, True)])
+@pytest.mark.parametrize(("size", "in_registers"), [slow(7, False), slow(19, False), (21, True)])
 def test_accelerator_schedule(rng, monkeypatch, size, in_registers):
     monkeypatch.setattr(
         batching, "cpu_plan", lambda *args: batching.accelerator_plan(*args, size > 7)
@@ -155,7 +156,7 @@ def test_error_bound_holds_when_stopped_early(rng, size):
     assert not jaxmdp.solve(mdp, max_iterations=1).converged.any()
 
 
-@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("size", [*SIZES, slow(LARGE)])
 @pytest.mark.parametrize("discount", [1 - 1e-6, 1 - 1e-8])
 def test_status_is_honest_beyond_the_promised_discounts(rng, size, discount):
     transition, reward = models.assorted(rng, size, 3, np.float32, each=3)

@@ -70,6 +70,7 @@ def test_a_bias_that_a_long_wait_magnifies_is_right_or_not_converged():
         assert error <= 1e-5 or (member == 1 and solution.status[member] == Status.PRECISION_LIMIT)
 
 
+@pytest.mark.slow
 def test_larger_models_however_they_mix(rng):
     transition, reward = models.assorted(rng, 24, 3, np.float32, each=1)
     transition = (transition + np.eye(24, dtype=np.float32)[:, None] / 4) / 1.25

@@ -11,10 +11,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxmdp
 from jaxmdp import MDP, solve
 from tests import models, reference
+from tests.marks import slow
 from tests.reference import relative_error
 
 
-@pytest.mark.parametrize(("size", "batch"), [(4, 601), (40, 53)])
+@pytest.mark.parametrize(("size", "batch"), [(4, 601), slow(40, 53)])
 def test_members_match_themselves_alone(size, batch):
     # The odd batch sizes leave a short last group.
     mdps = jaxmdp.problems.garnet(jax.random.split(jax.random.key(0), batch), size, 3, 2)
@@ -38,7 +39,7 @@ def test_an_empty_batch():
     assert solve(MDP(np.zeros((0, 3, 2, 3)), np.zeros((0, 3)), 0.9)).values.shape == (0, 3)
 
 
-@pytest.mark.parametrize(("family", "size"), [(models.sparse, 5), (models.slow_mixing, 24)])
+@pytest.mark.parametrize(("family", "size"), [slow(models.sparse, 5), (models.slow_mixing, 24)])
 def test_one_model_under_many_discounts_and_policies(rng, family, size):
     model = family(rng, size, 3)
     mdp = MDP(*model, 0.5)
@@ -57,6 +58,7 @@ def test_one_model_under_many_discounts_and_policies(rng, family, size):
 
 
 @pytest.mark.parametrize("num_discounts", [2, 5])
+@pytest.mark.slow
 def test_many_models_under_many_discounts(rng, num_discounts):
     members = [models.sparse(rng, 4, 2) for _ in range(3)]
     mdps = jaxmdp.stack(MDP(*member, 0.5) for member in members)
@@ -123,7 +125,7 @@ def test_new_values_do_not_recompile(rng, caplog):
     assert "Compiling" not in caplog.text
 
 
-@pytest.mark.parametrize("size", [5, 24])
+@pytest.mark.parametrize("size", [5, slow(24)])
 def test_extreme_and_invalid_members_do_not_disturb_the_others(rng, size):
     model, policy = models.sparse(rng, size, 3, successors=4), np.zeros(size, int)
     mdp = MDP(*model, 0.5)

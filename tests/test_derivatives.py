@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 import jaxmdp
 from jaxmdp import MDP
 from tests import models, reference
+from tests.marks import slow
 
 
 class Example:
@@ -73,6 +74,7 @@ class Example:
         )
 
 
+@pytest.mark.slow
 def test_first_and_second_derivatives_of_everything(float64):
     example = Example(4)
     flat, direction, other = example.flat, example.direction, example.other_direction
@@ -94,7 +96,7 @@ def test_first_and_second_derivatives_of_everything(float64):
     assert_allclose(curvature @ other, weights @ (above - below) / 2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("size", [6, 40])
+@pytest.mark.parametrize("size", [6, 40, slow(90)])
 def test_float32_policy_gradients_survive_a_high_discount_and_a_large_constant(rng, size):
     members = [models.sparse(rng, size, 3, successors=5) for _ in range(5)]
     transition, reward = (np.array(part, np.float32) for part in zip(*members, strict=True))
@@ -148,8 +150,11 @@ def discount_derivatives(model, discount):
 
 @pytest.mark.parametrize(
     "second",
-    [jax.hessian, lambda f: jax.grad(jax.grad(f)), lambda f: jax.jacfwd(jax.jacfwd(f))],
-    ids=["forward over reverse", "reverse over reverse", "forward over forward"],
+    [
+        pytest.param(jax.hessian, id="forward over reverse"),
+        slow(lambda f: jax.grad(jax.grad(f)), id="reverse over reverse"),
+        slow(lambda f: jax.jacfwd(jax.jacfwd(f)), id="forward over forward"),
+    ],
 )
 def test_second_derivatives_through_scan_jit_and_vmap(rng, second):
     model = models.sparse(rng, 5, 2)

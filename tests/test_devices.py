@@ -38,10 +38,12 @@ def run_together(num_devices, *commands):
             process.kill()
 
 
+@pytest.mark.slow
 def test_four_devices_give_the_answers_of_one():
     run_together(4, [])
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_answers_of_one():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

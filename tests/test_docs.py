@@ -4,7 +4,6 @@ import re
 import runpy
 from pathlib import Path
 
-import jax
 import pytest
 
 import jaxmdp
@@ -17,14 +16,11 @@ PAGES = [
     if CODE.search(page.read_text(encoding="utf-8"))
 ]
 
-
-@pytest.fixture(autouse=True)
-def default_promotion():
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
+pytestmark = pytest.mark.usefixtures("default_promotion")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_assertions_in_a_page_hold(page):
     code = "\n".join(CODE.findall(page.read_text(encoding="utf-8")))
     assert "assert" in code

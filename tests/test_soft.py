@@ -140,6 +140,7 @@ LAST, NONE = np.arange(4) == 3, np.zeros(4, bool)
 
 
 @pytest.mark.parametrize(("discount", "terminal"), [(0.9, NONE), (0.9, LAST), (1, LAST)])
+@pytest.mark.slow
 def test_first_and_second_derivatives(rng, float64, discount, terminal):
     transition, cost = models.fast_mixing(rng, 4, 3)
     cost[1, 1] = np.inf

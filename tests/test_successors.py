@@ -90,6 +90,7 @@ def shortened(transition, size):
     return Successors(next_state, np.take_along_axis(transition, next_state, -1))
 
 
+@pytest.mark.slow
 def test_the_undiscounted_optimum_without_a_matrix(as_if_large):
     counts, reward, gain, bias, policies = (part[:64] for part in exact.solved())
     solution = jaxmdp.solve(MDP(shortened(counts / exact.PARTS, 2), reward / 10, 1))
@@ -100,6 +101,7 @@ def test_the_undiscounted_optimum_without_a_matrix(as_if_large):
     exact.assert_optimal(solution, policies)
 
 
+@pytest.mark.slow
 def test_undiscounted_results_and_gradients_match_dense_ones(rng, as_if_large):
     counts, reward, *_ = (part[:64] for part in exact.solved())
     table = shortened(counts / exact.PARTS, 2)
@@ -124,6 +126,7 @@ def test_undiscounted_results_and_gradients_match_dense_ones(rng, as_if_large):
         assert_allclose(found, expected, rtol=1e-4, atol=1e-4, equal_nan=False)
 
 
+@pytest.mark.slow
 def test_long_walks_get_the_right_gain_or_none(rng, as_if_large):
     """The trap on the right pays. It may be unlikely, or take too long to reach."""
     size = 100
@@ -147,6 +150,7 @@ def test_long_walks_get_the_right_gain_or_none(rng, as_if_large):
     assert_allclose(mixing, np.linalg.matrix_power(chain, 1000) @ reward[3], 1e-5)
 
 
+@pytest.mark.slow
 def test_no_criterion_forms_a_matrix():
     size = 3001
 

@@ -94,6 +94,7 @@ def grid(**options):
     return mdp.replace(reward=reward), transition, reward
 
 
+@pytest.mark.slow
 def test_maze_with_cells_cut_off():
     mdp, *model = grid()
     solution, expected = jaxmdp.solve(mdp), reference.optimum(*model, 1 - 1e-9)
@@ -101,6 +102,7 @@ def test_maze_with_cells_cut_off():
     np.testing.assert_allclose(solution.values, np.where(expected < -1e6, -np.inf, expected), 1e-5)
 
 
+@pytest.mark.slow
 def test_ties_in_a_maze_whose_cells_all_reach_the_goal():
     mdp, transition, reward = grid()
     cut_off = reference.optimum(transition, reward, 1 - 1e-9) < -1e6
@@ -127,6 +129,7 @@ def test_a_better_policy_than_the_one_just_below_discount_one(tangled):
     np.testing.assert_allclose(solution.values[:, 0], 1 + 5e-5, 1e-6)
 
 
+@pytest.mark.slow
 def test_flat_values_lead_to_the_goal():
     mdp, *model = grid(step_reward=0, exits={"G": 1})
     solution, expected = jaxmdp.solve(mdp), reference.optimum(*model, 1 - 1e-9)
@@ -181,6 +184,7 @@ def reference_values(transition, reward, discount, policy):
     return np.concatenate([visits @ paid, ends]), visits
 
 
+@pytest.mark.slow
 def test_derivatives_of_the_optimum(float64):
     def ours(t):
         solution = jaxmdp.solve(MDP(*moving_model(t, jnp)[:3]))
@@ -196,6 +200,7 @@ def test_derivatives_of_the_optimum(float64):
     exact.assert_derivatives(ours, by_hand)
 
 
+@pytest.mark.slow
 def test_derivatives_of_return_and_visits(float64):
     start = np.array([0.2, 0.3, 0.1, 0.1, 0.3, 0, 0])
 

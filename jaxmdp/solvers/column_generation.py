@@ -326,4 +326,6 @@ def differentiable(problem: Problem, search: Search) -> tuple[Array, Float[Array
     occupancies = jax.vmap(follow)(master.pool.occupancy[options])
     moving = total(problem.gains[None], occupancies[:, None]) - problem.targets[None]
     weights, prices = master.programme.follow(master.vertex, moving - lax.stop_gradient(moving))
+    # Rounding can leave a trace of a policy that a budget of 0 forbids.
+    weights -= lax.stop_gradient(jnp.where(weights < jnp.finfo(weights.dtype).eps ** 2, weights, 0))
     return (occupancies * weights[:, None, None]).sum(0), prices

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxmdp import inputs
-from jaxmdp.inputs import nan_unless
-from jaxmdp.keys import in_range
+from jaxmdp.inputs import in_range, nan_unless
 
 
 def tally(

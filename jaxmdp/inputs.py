@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 
 from jaxmdp.core.memory import require_room
 
@@ -73,6 +73,27 @@ def int32(name: str, array: Any) -> Array:
     if array.dtype.itemsize > 4:
         array = array.clip(None, np.iinfo(np.int32).max).clip(-(2**31), None)
     return on_device(name, array, np.int32)
+
+
+def indices(name: str, value: Any, size: int | None, shape: Shape) -> Int[Array, "..."]:
+    """States or actions, broadcast to `shape`. Concrete ones have to be below `size`, if given."""
+    value = numbers(name, value)
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        raise ValueError(f"{name} must hold integers, but its type is {value.dtype}.")
+    require_broadcasts(name, value, shape)
+    if size is not None and not is_traced(value):
+        bounded(name, value, 0, size - 1)
+    if value.dtype.itemsize > 4:
+        value = value.clip(None, np.iinfo(np.int32).max).clip(-1, None)
+    with jax.ensure_compile_time_eval():
+        value = broadcast(value, shape)
+    return on_device(name, value, np.int32)
+
+
+def in_range(index: Int[Array, "..."], size: int) -> tuple[Int[Array, "..."], Bool[Array, "..."]]:
+    """An index that is safe to read with, and whether it is the given one."""
+    safe = jnp.clip(index, 0, size - 1)
+    return safe, safe == index
 
 
 def require_shape(name: str, array: Any, *allowed: Shape, hint: str = "") -> None:

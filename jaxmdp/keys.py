@@ -9,8 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from jaxmdp import inputs
 from jaxmdp.core.scheduling.batching import over_batch
@@ -42,24 +41,3 @@ def over_keys(
     for _ in range(key.ndim - batch_rank):
         function = jax.vmap(function, (0, 0, None))
     return function(key, own, model)
-
-
-def indices(name: str, value: Any, size: int | None, shape: inputs.Shape) -> Int[Array, "..."]:
-    """States or actions, broadcast to `shape`. Concrete ones have to be below `size`, if given."""
-    value = inputs.numbers(name, value)
-    if not jnp.issubdtype(value.dtype, jnp.integer):
-        raise ValueError(f"{name} must hold integers, but its type is {value.dtype}.")
-    inputs.require_broadcasts(name, value, shape)
-    if size is not None and not inputs.is_traced(value):
-        inputs.bounded(name, value, 0, size - 1)
-    if value.dtype.itemsize > 4:
-        value = value.clip(None, np.iinfo(np.int32).max).clip(-1, None)
-    with jax.ensure_compile_time_eval():
-        value = inputs.broadcast(value, shape)
-    return inputs.on_device(name, value, np.int32)
-
-
-def in_range(index: Int[Array, "..."], size: int) -> tuple[Int[Array, "..."], Bool[Array, "..."]]:
-    """An index that is safe to read with, and whether it is the given one."""
-    safe = jnp.clip(index, 0, size - 1)
-    return safe, safe == index

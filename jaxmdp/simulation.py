@@ -23,8 +23,8 @@ from jaxmdp.core.transitions.sampling import (
     paid,
     tickets,
 )
-from jaxmdp.inputs import nan_unless, on_host
-from jaxmdp.keys import as_keys, in_range, indices, over_keys
+from jaxmdp.inputs import in_range, indices, nan_unless, on_host
+from jaxmdp.keys import as_keys, over_keys
 from jaxmdp.model import MDP, require_model
 
 # The five results of each step, and the two tickets that they are drawn with.

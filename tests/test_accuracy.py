@@ -6,7 +6,7 @@ import pytest
 
 import jaxmdp
 from jaxmdp.core.factoring import factors, on_chip
-from jaxmdp.core.iteration import methods
+from jaxmdp.core.iteration import choice
 from jaxmdp.core.scheduling import batching, stragglers
 from tests import models, reference
 from tests.marks import slow
@@ -84,18 +84,28 @@ def test_evaluate_and_occupancy(rng, size, dtype):
         check_evaluation(transition, reward, discount, policy)
 
 
-def test_visits_in_chains_with_many_equal_entries():
-    # Equal terms all round the same way, and those errors differ between the two halves.
-    size = 2000
+def test_large_chains_that_look_as_if_they_mix_at_once():
+    """In one, many equal terms round the same way. The other has clusters, with rare restarts."""
+    size, restart = 1000, 0.003
     half = np.arange(size) < size // 2
-    chain = reference.distribution(np.where(half, 1.3, 1.0) * np.ones((size, 1)))
-    visits = jaxmdp.occupancy(jaxmdp.reward_process(chain, np.zeros(size), 0.9999))[:, 0]
-    assert relative_error(visits, 1 / size + 9999 * chain[0]) <= 2e-6
+    even = reference.distribution(np.where(half, 1.3, 1.0) * np.ones((size, 1)))
+    clusters = (half[:, None] == half) * 1.0
+    clusters[0], clusters[:, 0] = 1, 0
+    clusters = (1 - restart) * reference.distribution(clusters) + restart * np.eye(size)[0]
+    reward = np.pad([0.5, 1, -1], (0, size - 3)) + 2.0**-21 * ~half
+    for chain in (even, clusters):
+        mdp, resolvent = jaxmdp.reward_process(chain, reward, 0.999), np.eye(size) - 0.999 * chain
+        visits = np.linalg.solve(resolvent.T, np.full(size, 1 / size))
+        assert relative_error(jaxmdp.occupancy(mdp)[:, 0], visits) <= 3e-6
+        shares = np.linalg.solve(np.eye(size) - chain.T + 1, np.ones(size))
+        assert relative_error(jaxmdp.chains.stationary_distribution(chain), shares) <= 1e-5
+        bias = np.linalg.solve(np.eye(size) - chain + shares, reward - shares @ reward)
+        assert relative_error(jaxmdp.evaluate_average(mdp).bias, bias) <= 1e-5
 
 
 def test_dense_rows_with_few_next_states(rng, monkeypatch):
-    monkeypatch.setattr(methods, "_MIN_SHORTLISTED_STATES", 0)
-    monkeypatch.setattr(methods, "_LISTED_ENTRY_COST", 1)
+    monkeypatch.setattr(choice, "_MIN_SHORTLISTED_STATES", 0)
+    monkeypatch.setattr(choice, "_LISTED_ENTRY_COST", 1)
     # A size that no other test uses. Some rows of the last maze are too long to list.
     mazes = jaxmdp.problems.maze(jax.random.split(jax.random.key(0), 4), 11, 13)
     transition = np.where(np.asarray(mazes.terminal)[..., None, None], 0, mazes.transition)

@@ -118,6 +118,18 @@ def test_ties_in_a_maze_whose_cells_all_reach_the_goal():
     assert not np.asarray(solution.optimal_actions)[gaps > 1e-4].any()
 
 
+def test_a_penalty_that_is_avoided_changes_nothing(tangled):
+    """State 0 can end at once, walk a corridor that costs a little more, or enter a trap."""
+    transition, reward = np.zeros((len(tangled), 5, 2, 5)), np.zeros((len(tangled), 5, 2))
+    transition[:, [0, 0, 1, 1, 2, 2, 3, 3, 4, 4], [0, 1] * 5, [4, 1, 2, 3, 4, 4, 4, 4, 4, 4]] = 1
+    reward[:, 0, 0], reward[:, 2] = -1, -1.0001
+    reward[:, 3] = -np.geomspace(10, 1e9, len(tangled))[:, None]
+    solution = jaxmdp.solve(MDP(transition, reward, 1, terminal=np.arange(5) == 4))
+    assert solution.converged.all()
+    assert (solution.optimal_actions[:, :2] == np.array([[[True, False]]])).all()
+    np.testing.assert_allclose(solution.values[:, 0], -1, 1e-6)
+
+
 def test_a_better_policy_than_the_one_just_below_discount_one(tangled):
     """A prize that is one step later is worth a little more, but not at discount 0.9999."""
     transition, reward = np.zeros((len(tangled), 5, 2, 5)), np.zeros((len(tangled), 5, 2))

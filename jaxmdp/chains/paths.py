@@ -12,7 +12,8 @@ from jaxmdp import counts, inputs
 from jaxmdp.chains.arguments import as_matrices, as_start, marked, require_rows, start_of
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.transitions.sampling import Lottery, tickets
-from jaxmdp.keys import as_keys, in_range, indices, over_keys
+from jaxmdp.inputs import in_range, indices
+from jaxmdp.keys import as_keys, over_keys
 from jaxmdp.probabilities import normalize
 
 

@@ -1,10 +1,12 @@
 """A model as the core sees it: rewards to maximise, one per state and action."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxmdp.core import lanes
 from jaxmdp.core.successors import Transition
 
 
@@ -59,6 +61,10 @@ class Rewards(NamedTuple):
         zero = jnp.zeros((1, 1, 1)[: mean.ndim], mean.dtype)
         return cls(mean, zero, zero)
 
+    def level(self, policy: Array) -> Float[Array, "L"]:
+        """What the policy earns in every state, over lanes. Taking it out saves digits."""
+        return lanes.nearest_zero(*lanes.extremes(lanes.under(policy, self.mean)))
+
     def minus(self, offset: Array | float) -> Array:
         return (self.mean - offset) + self.remainder
 
@@ -71,3 +77,11 @@ class Process(NamedTuple):
 
 def default_rtol(dtype: jnp.dtype) -> float:
     return 1e-10 if dtype == jnp.float64 else 1e-5
+
+
+def rounding_factor(num_terms: int) -> float:
+    """The rounding of a weighted mean and a few more operations, in units of `eps`.
+
+    The square root is the probabilistic bound of Higham and Mary (2019).
+    """
+    return 2 + math.sqrt(num_terms) / 2

@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxmdp import inputs, validation
 from jaxmdp.core.memory import require_room
 from jaxmdp.counts import count, mean_rows, sample_rows, tally, with_prior
-from jaxmdp.keys import as_keys, indices, over_keys
+from jaxmdp.inputs import indices
+from jaxmdp.keys import as_keys, over_keys
 from jaxmdp.model import MDP
 from jaxmdp.simulation import Trajectory
 

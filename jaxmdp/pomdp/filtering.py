@@ -15,8 +15,7 @@ from jaxmdp.core.memory import require_room
 from jaxmdp.core.scheduling.gate import for_any_member
 from jaxmdp.core.transitions.prediction import Predictor, safe_log
 from jaxmdp.core.transitions.sampling import entry
-from jaxmdp.inputs import nan_unless
-from jaxmdp.keys import in_range, indices
+from jaxmdp.inputs import in_range, indices, nan_unless
 from jaxmdp.pomdp.model import POMDP, as_beliefs, known_available, moves, require_pomdp
 from jaxmdp.probabilities import normalize
 

@@ -12,9 +12,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxmdp import inputs
 from jaxmdp.core import lanes
-from jaxmdp.core.iteration.estimate import rounding_factor
 from jaxmdp.core.memory import require_room
-from jaxmdp.core.process import default_rtol
+from jaxmdp.core.process import default_rtol, rounding_factor
 from jaxmdp.core.products import dot
 from jaxmdp.core.rules import keeping_rule
 from jaxmdp.core.scheduling.batching import over_batch

@@ -13,7 +13,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxmdp import inputs
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.transitions.sampling import Dynamics, Lottery, entry, tickets
-from jaxmdp.keys import as_keys, in_range, over_keys
+from jaxmdp.inputs import in_range
+from jaxmdp.keys import as_keys, over_keys
 from jaxmdp.pomdp.controllers import Controller, as_controller, clean, memoryless
 from jaxmdp.pomdp.filtering import Sensor
 from jaxmdp.pomdp.model import POMDP, require_pomdp

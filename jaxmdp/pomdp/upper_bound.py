@@ -16,10 +16,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp.core import lanes
-from jaxmdp.core.iteration.estimate import rounding_factor
 from jaxmdp.core.iteration.greedy import Maximum
 from jaxmdp.core.iteration.methods import NO_LIMIT
-from jaxmdp.core.process import default_rtol
+from jaxmdp.core.process import default_rtol, rounding_factor
 from jaxmdp.core.products import dot
 from jaxmdp.model import as_process, signed
 from jaxmdp.pomdp.belief_models import over_beliefs

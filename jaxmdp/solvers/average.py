@@ -12,7 +12,7 @@ from jaxmdp.core.iteration.greedy import Maximum
 from jaxmdp.core.linear.implicit import Equation
 from jaxmdp.core.scheduling.batching import over_batch, scheduled
 from jaxmdp.core.structure.long_run import gain_and_bias
-from jaxmdp.core.undiscounted.shortcut import endless
+from jaxmdp.core.undiscounted import unichain
 from jaxmdp.evaluation import for_policy
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process, require_model, signed
@@ -20,7 +20,7 @@ from jaxmdp.solvers import newton, undiscounted
 from jaxmdp.solvers.solution import Reported, Status, certain
 from jaxmdp.summary import summary
 
-_terms = scheduled(endless.terms)
+_terms = scheduled(unichain.terms)
 
 
 @jax.tree_util.register_dataclass

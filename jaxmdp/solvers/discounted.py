@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxmdp.core.iteration.choice import Method
 from jaxmdp.core.iteration.greedy import Maximum
-from jaxmdp.core.iteration.methods import Method
 from jaxmdp.core.linear.implicit import Equation, FixedPoint
 from jaxmdp.core.scheduling.batching import over_batch
 from jaxmdp.core.undiscounted import limit

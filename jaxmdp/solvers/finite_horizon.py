@@ -19,7 +19,7 @@ from jaxmdp.evaluation import as_temperature
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process, require_model, signed
 from jaxmdp.simulation import checked_plan, checked_policy
-from jaxmdp.solvers.soft import as_prior, as_soft_process
+from jaxmdp.solvers.priors import as_prior, as_soft_process
 from jaxmdp.solvers.solution import FiniteHorizonSolution, Status
 
 

@@ -18,9 +18,8 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes, successors
-from jaxmdp.core.iteration.estimate import rounding_factor
 from jaxmdp.core.linear.implicit import FixedPoint
-from jaxmdp.core.process import Process, Rewards
+from jaxmdp.core.process import Process, Rewards, rounding_factor
 from jaxmdp.core.scheduling.gate import for_any_member, if_needed, only_if_needed
 from jaxmdp.core.successors import Successors, probabilities
 from jaxmdp.core.transitions.ball import Shift, ranks

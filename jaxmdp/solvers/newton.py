@@ -13,15 +13,16 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp import inputs
 from jaxmdp.core import lanes
-from jaxmdp.core.iteration import methods, rounds, ties
+from jaxmdp.core.iteration import choice, methods, rounds, ties
+from jaxmdp.core.iteration.choice import Method
 from jaxmdp.core.iteration.greedy import Greedy, Softmax
-from jaxmdp.core.iteration.methods import NO_LIMIT, Method, Progress
+from jaxmdp.core.iteration.methods import NO_LIMIT, Progress
 from jaxmdp.core.process import Discounting, Process, Rewards, default_rtol
 from jaxmdp.core.scheduling.batching import scheduled
 from jaxmdp.core.transitions import Transitions
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, may_be_undiscounted, require_model, signed
-from jaxmdp.solvers.solution import Solution, Status, verdict
+from jaxmdp.solvers.solution import Solution, Status, status_of
 
 
 class Limits(NamedTuple):
@@ -34,6 +35,9 @@ class Limits(NamedTuple):
     @property
     def allowed(self) -> Int[Array, ""]:
         return jnp.minimum(self.iterations, NO_LIMIT).astype(jnp.int32)
+
+
+_KEPT_LIMITS: dict[np.dtype, Limits] = {}
 
 
 class Optimum(NamedTuple):
@@ -81,7 +85,7 @@ def options(
     """Checks a solver's options, and gives its limits and starting values."""
     if method not in typing.get_args(Method):
         raise ValueError(f"method is {method!r}, but must be one of {typing.get_args(Method)}.")
-    limits = (_default_limits if inputs.is_traced(mdp._valid) else _kept_limits)(mdp.dtype)
+    limits = _default_limits(mdp)
     if rtol is not None:
         limits = limits._replace(rtol=inputs.scalar("rtol", rtol, 0).astype(mdp.dtype))
     if max_iterations is not None:
@@ -96,15 +100,15 @@ def options(
     return limits._replace(bar=()) if progress else limits, warm_start
 
 
-def _default_limits(dtype: np.dtype) -> Limits:
-    return Limits(dtype.type(default_rtol(dtype)), np.float32(NO_LIMIT))
-
-
-@functools.cache
-def _kept_limits(dtype: np.dtype) -> Limits:
-    """The defaults on a device. Sending them there takes as long as solving a tiny model."""
-    with jax.ensure_compile_time_eval():
-        return jax.device_put(_default_limits(dtype))
+def _default_limits(mdp: MDP) -> Limits:
+    """Kept on the device, as sending them there takes as long as solving a tiny model."""
+    limits = _KEPT_LIMITS.get(mdp.dtype)
+    if limits is None or limits.rtol.is_deleted() or inputs.is_traced(mdp._valid):
+        limits = Limits(mdp.dtype.type(default_rtol(mdp.dtype)), np.float32(NO_LIMIT))
+        if not inputs.is_traced(mdp._valid):
+            with jax.ensure_compile_time_eval():
+                limits = _KEPT_LIMITS[mdp.dtype] = jax.device_put(limits)
+    return limits
 
 
 def settle(
@@ -147,7 +151,7 @@ def _solve_lanes(
     loop, start = methods.begin(
         transitions, rewards, discounting, num_lanes, rtol, limit, warm_start, greedy
     )
-    progress = methods.run(loop, start, method) if finished is None else finished
+    progress = choice.run(loop, start, method) if finished is None else finished
     bellman, bank, estimate, leak = loop.bellman, progress.bank, progress.estimate, discounting.leak
     gain, deviation = bank.total(estimate)
     advantages = lanes.stored(greedy.advantages(estimate.q_values))
@@ -200,7 +204,7 @@ def _solve_lanes(
         optimal_actions=optimal,
         error_bound=error_bound,
         iterations=progress.iterations,
-        status=verdict(converged, out_of_time),
+        status=status_of(converged, out_of_time),
     )
 
 

@@ -7,24 +7,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxmdp import inputs
 from jaxmdp.core import lanes
+from jaxmdp.core.iteration.choice import Method
 from jaxmdp.core.iteration.greedy import Softmax
-from jaxmdp.core.iteration.methods import Method
 from jaxmdp.core.linear.implicit import Equation
 from jaxmdp.core.linear.soft_implicit import SoftPoint, differentiable
-from jaxmdp.core.process import Process, Rewards
+from jaxmdp.core.process import Process
 from jaxmdp.core.scheduling.batching import over_batch, scheduled
 from jaxmdp.core.scheduling.gate import if_needed
 from jaxmdp.core.undiscounted import limit, soft_iteration
 from jaxmdp.core.undiscounted.soft_iteration import SoftOptimum
-from jaxmdp.inputs import nan_unless, subscript
-from jaxmdp.model import MDP, as_process, may_be_undiscounted, require_model, signed
-from jaxmdp.probabilities import blank, sum_tolerance
+from jaxmdp.inputs import nan_unless
+from jaxmdp.model import MDP, may_be_undiscounted, require_model, signed
 from jaxmdp.solvers import newton, undiscounted
-from jaxmdp.solvers.solution import SoftSolution, Status, verdict
+from jaxmdp.solvers.priors import as_prior, as_soft_process
+from jaxmdp.solvers.solution import SoftSolution, Status, status_of
 
 _optimise = scheduled(soft_iteration.optimise)
 
@@ -137,12 +137,8 @@ def _up_to_one(
     equation = limit.at_limit(Equation(process, near.actions), earned)
     point = differentiable(equation, softmax, lanes.select(applies, point, _point(near)))
     values = point.gain / equation.process.discounting.leak + point.deviation
-    q_values = (values + earned.gain)[:, None] + point.advantages
-    tables = (
-        limit.diverge(values, earned.gain),
-        limit.diverge(q_values, jnp.where(available, earned.gain_ahead, 0)),
-        limit.diverge(point.advantages, jnp.where(available, earned.gain_gaps, 0)),
-    )
+    finite = values, values[:, None] + point.advantages, point.advantages
+    tables = limit.with_infinities(earned, available, *finite)
     solution = undiscounted.solution(mdp, applies, best, near, tables)
     log_policy = point.log_policy * nan_unless(near.status != Status.INVALID.value)
     return SoftSolution(**vars(solution), log_policy=log_policy)
@@ -162,7 +158,7 @@ def _finish(
     scale = lanes.peak(jnp.where(earned.gain == 0, earned.bias, 0))
     precise = limits.rtol >= 4 * softmax.rounding(rewards.mean)
     precise |= found.error_bound <= limits.rtol * scale
-    status = verdict(found.accurate & precise, ~found.accurate & (iterations >= limits.allowed))
+    status = status_of(found.accurate & precise, ~found.accurate & (iterations >= limits.allowed))
     gaps = (lanes.best(found.log_policy)[:, None] - found.log_policy) * softmax.temperature[:, None]
     best = undiscounted.Best(
         long_run=earned,
@@ -175,59 +171,3 @@ def _finish(
         blurred=jnp.zeros_like(valid),
     )
     return best, found.log_policy
-
-
-def as_prior(mdp: MDP, prior: Any) -> Float[Array, "*batch S A"] | None:
-    """Converts a prior, and raises if it is concrete and bad."""
-    if prior is None:
-        return None
-    table = mdp.num_states, mdp.num_actions
-    prior = inputs.with_batch("prior", inputs.numbers("prior", prior), mdp.batch_shape, table)
-    if not inputs.is_traced(prior):
-        with jax.ensure_compile_time_eval():
-            masks = mdp._used, mdp.action_mask & ~mdp.terminal[..., None]
-        used = next((inputs.on_host(mask) for mask in masks if not inputs.is_traced(mask)), None)
-        if used is not None:
-            _require_weights(inputs.on_host(prior), used)
-    return inputs.on_device("prior", prior, mdp.dtype)
-
-
-def _require_weights(prior: np.ndarray, used: np.ndarray) -> None:
-    if (index := inputs.first(used & ~(np.isfinite(prior) & (prior >= 0)))) is not None:
-        raise ValueError(
-            f"{subscript('prior', index)} is {prior[index]:g}, but must be finite and at least 0. "
-            "If these are logits, apply a softmax first."
-        )
-    if (index := inputs.first(used.any(-1) & ~(used & (prior > 0)).any(-1))) is not None:
-        raise ValueError(
-            f"{subscript('prior', index)} gives no weight to any available action. Give it some, "
-            "or mark the state in terminal."
-        )
-
-
-def as_soft_process(
-    mdp: MDP, temperature: Float[Array, ""], prior: Float[Array, "S A"] | None
-) -> tuple[Process, Softmax, Bool[Array, ""]]:
-    """One model in the form that the core solves, its greedy step, and whether all is valid."""
-    process = as_process(mdp)
-    valid = mdp._valid & (temperature >= 0) & (temperature < jnp.inf)
-    temperature = jnp.where(mdp.terminal, 0, temperature)
-    if prior is None:
-        return process, Softmax(temperature, None), valid
-
-    weights = jnp.where(mdp._used, prior, mdp.available.astype(prior.dtype))
-    total = lanes.total(jnp.where(weights < 0, jnp.nan, weights), 1)[:, None]
-    good = (total > 0) & (total < jnp.inf)
-    weights, total = blank(weights, good, mdp._used), jnp.where(good, total, 1)
-    # The core takes rows that sum to 1, and the rest is a reward. Rounding in a sum is not paid.
-    rounding = jnp.where(jnp.abs(total - 1) <= sum_tolerance(mdp.num_actions), total - 1, 0)
-    extra = temperature[:, None] * jnp.log(total - lax.stop_gradient(rounding))
-    mean, remainder, spread = process.rewards
-    rewards = Rewards(
-        jnp.where(weights / total > 0, mean, -jnp.inf), remainder + extra, spread + jnp.abs(extra)
-    )
-    return (
-        process._replace(rewards=rewards),
-        Softmax(temperature, weights / total),
-        valid & good.all(),
-    )

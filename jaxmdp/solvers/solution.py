@@ -27,7 +27,7 @@ class Status(enum.IntEnum):
     """A traced input was bad. Results are NaN and actions are -1."""
 
 
-def verdict(accurate: Bool[Array, "..."], out_of_time: Bool[Array, "..."]) -> Int[Array, "..."]:
+def status_of(accurate: Bool[Array, "..."], out_of_time: Bool[Array, "..."]) -> Int[Array, "..."]:
     failure = jnp.where(out_of_time, Status.MAX_ITERATIONS.value, Status.PRECISION_LIMIT.value)
     return jnp.where(accurate, Status.CONVERGED.value, failure).astype(jnp.int32)
 

@@ -11,8 +11,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
+from jaxmdp.core.iteration.choice import Method
 from jaxmdp.core.iteration.greedy import Greedy
-from jaxmdp.core.iteration.methods import Method
 from jaxmdp.core.process import Process, default_rtol
 from jaxmdp.core.scheduling.batching import scheduled
 from jaxmdp.core.scheduling.gate import if_needed, only_if_needed
@@ -22,7 +22,7 @@ from jaxmdp.core.undiscounted.shortcut import ending, endless
 from jaxmdp.core.undiscounted.shortcut.trials import Trial
 from jaxmdp.model import MDP
 from jaxmdp.solvers import newton
-from jaxmdp.solvers.solution import Solution, Status, verdict
+from jaxmdp.solvers.solution import Solution, Status, status_of
 
 # The smallest leak that discounted solving is built for, and one that sweeps alone can afford.
 _LEAK, _LEAK_FOR_SWEEPS = 1e-4, 1e-2
@@ -128,8 +128,8 @@ def _quickly(
         long_run=found.long_run(discounting.terminal),
         actions=trial.actions,
         optimal_actions=found.tied,
-        gain_bound=jnp.where(found.gain == 0, 0, found.error),
-        bias_bound=jnp.where(found.gain == 0, found.error, 0),
+        gain_bound=found.gain_error,
+        bias_bound=found.bias_error,
         iterations=start.iterations + trial.steps - 1,
         status=jnp.full_like(start.status, Status.CONVERGED.value),
         blurred=jnp.zeros_like(found.holds),
@@ -168,6 +168,6 @@ def _carefully(
         gain_bound=jnp.where(found.accurate, found.gain_error, jnp.inf),
         bias_bound=jnp.where(found.accurate, bias_bound, jnp.inf),
         iterations=iterations,
-        status=verdict(found.accurate & precise, out_of_time),
+        status=status_of(found.accurate & precise, out_of_time),
         blurred=found.blurred,
     )

@@ -1,6 +1,6 @@
 """Direct solvers for `(I - discount * P) x = b` and its transpose.
 
-They take the matrix as `flow = discount * P` and `leak = 1 - discount`, and build each pivot from
+The solvers take the matrix as `flow = discount * P` and `leak = 1 - discount`. Each pivot is
 the leak and the off-diagonal flow, so that rounding in a row's sum never acts as a discount.
 """
 
@@ -15,7 +15,7 @@ from jaxmdp.core import lanes
 from jaxmdp.core.process import Discounting
 from jaxmdp.core.products import matmul
 
-# Wide enough for matrix products to do most of the work: 2,048 states invert in 80 ms on a CPU.
+# Wide enough for matrix products to do most of the work.
 _BLOCK_SIZES = (256, 64)
 # At 32 and 64 states a CPU inverts a system 2.4 times as fast as LAPACK factors it, and as fast as
 # it sweeps one that mixes well. At 128 states LAPACK is level, and sweeps are far ahead.
@@ -60,8 +60,8 @@ class LU(NamedTuple):
         return columns[0] if shared else columns[..., 0].T
 
 
-def system(chain: Float[Array, "L S S"], discounting: Discounting) -> tuple[Array, Array]:
-    """The flow and the leak, with the lane first."""
+def flow_and_leak(chain: Float[Array, "L S S"], discounting: Discounting) -> tuple[Array, Array]:
+    """Both with the lane first."""
     return discounting.state_discount.T[..., None] * chain, discounting.state_leak.T
 
 

@@ -14,9 +14,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
-from jaxmdp.core.iteration.estimate import open_bank, reward_scale, rounding_factor
+from jaxmdp.core.iteration.estimate import open_bank, reward_scale
 from jaxmdp.core.iteration.greedy import Greedy, Maximum, Softmax
-from jaxmdp.core.process import Discounting, Rewards, default_rtol
+from jaxmdp.core.process import Discounting, Rewards, default_rtol, rounding_factor
 from jaxmdp.core.transitions import Transitions
 
 # Banking costs two or three steps. A block's rounding is about this many times that of its change.

@@ -13,7 +13,6 @@ All of this holds for the soft maximum too, except that banking cannot shrink it
 rounding is charged to the rewards instead: a residual counts only as far as it exceeds it.
 """
 
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -21,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
 from jaxmdp.core.iteration.greedy import Choice, Greedy
-from jaxmdp.core.process import Discounting, Rewards
+from jaxmdp.core.process import Discounting, Rewards, rounding_factor
 from jaxmdp.core.transitions import Transitions
 
 # Rewards this many times the typical one are prohibitive penalties, and set no scale.
@@ -157,14 +156,6 @@ class Bellman(NamedTuple):
             rounding=bank.rounding + factor * terms,
             refined=jnp.ones_like(bank.refined),
         )
-
-
-def rounding_factor(num_terms: int) -> float:
-    """The rounding of a weighted mean and a few more operations, in units of `eps`.
-
-    The square root is the probabilistic bound of Higham and Mary (2019).
-    """
-    return 2 + math.sqrt(num_terms) / 2
 
 
 def _narrowest_range(vector: Array, slack: Array) -> tuple[Array, Array]:

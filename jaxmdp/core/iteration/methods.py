@@ -1,13 +1,12 @@
-"""Value, policy and modified policy iteration, and the hybrid of them, over lanes.
+"""Value, policy and modified policy iteration over lanes.
 
 `estimate` decides when a lane is done. `spare` is the number of lanes that a loop may leave
 unfinished, for `stragglers` to finish apart. Policy iteration is Newton's method on the Bellman
 equation, so with a soft greedy step the same loops find the soft optimum.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -19,23 +18,13 @@ from jaxmdp.core.iteration import series, ties
 from jaxmdp.core.iteration.estimate import Bank, Bellman, Estimate, open_bank, reward_scale
 from jaxmdp.core.iteration.greedy import Greedy, Maximum
 from jaxmdp.core.process import Discounting, Rewards
-from jaxmdp.core.scheduling import stragglers
 from jaxmdp.core.scheduling.stragglers import more_than
-from jaxmdp.core.transitions import Transitions, matrix_free, shortlist
-from jaxmdp.core.transitions.dense import Interleaved, Stacked
-
-Method = Literal["auto", "value_iteration", "policy_iteration", "modified_policy_iteration"]
+from jaxmdp.core.transitions import Transitions, matrix_free
 
 NO_LIMIT = 2**31 - 2**16
 _SWEEPS_PER_CHECK = 4
-# Residuals are still if, over this many sweeps, they change by less than this share of their span.
-_SWEEPS_PER_LOOK, _STILL = 32, 1e-3
 # Modified policy iteration evaluates until the span has shrunk this much, or more near the end.
 _PARTIAL_EVALUATION = 1 / 8
-# An exact step on interleaved models costs about as much as this many sweeps.
-_INTERLEAVED_LOOKAHEAD = 6
-# From this size a CPU gains by listing dense rows, though each listed entry costs this many dense.
-_MIN_SHORTLISTED_STATES, _LISTED_ENTRY_COST = 512, 10
 # A soft policy's factors serve again while no probability has moved by more than the first number,
 # and each step shrinks the span by the second.
 _SMALL_MOVE, _QUICK_SHRINK = 0.02, 1 / 8
@@ -61,27 +50,11 @@ class Iteration(NamedTuple):
         """Sweeps until done, or until more than `budget` further sweeps seem needed."""
 
         def step(before: Progress) -> tuple[Progress, Array]:
-            after = self._sweep(before, _SWEEPS_PER_CHECK)
+            after = self.sweep(before, _SWEEPS_PER_CHECK)
             spans = before.estimate.span, after.estimate.span, after.estimate.goal
             return after, series.too_slow(*spans, _SWEEPS_PER_CHECK, budget)
 
-        return self._until_done_or_slow(step, state, spare)
-
-    def sweep_out(self, state: Progress, budget: Array) -> Progress:
-        """Sweeps until done, or until the residuals only decay and would for over `budget` more.
-
-        Their span says nothing while good news is still on its way across the states.
-        """
-        decay = self.bellman.discounting.discount**_SWEEPS_PER_LOOK
-
-        def step(before: Progress) -> tuple[Progress, Array]:
-            after = self._sweep(before, _SWEEPS_PER_LOOK)
-            old, new = before.estimate, after.estimate
-            still = lanes.centre(new.residual - decay * old.residual)[1] < _STILL * new.span
-            slow = series.too_slow(old.span, new.span, new.goal, _SWEEPS_PER_LOOK, budget)
-            return after, still & slow
-
-        return self._until_done_or_slow(step, state, 0)
+        return self.until_done_or_slow(step, state, spare)
 
     def modified_policy_iteration(
         self, state: Progress, budget: Array | None, spare: int
@@ -108,7 +81,7 @@ class Iteration(NamedTuple):
             state = self._advance(state, deviation)
             return state, correction.slow | ((budget is not None) & (state.idle > 2))
 
-        return self._until_done_or_slow(step, state, spare)
+        return self.until_done_or_slow(step, state, spare)
 
     def policy_iteration(
         self, state: Progress, lookahead: Array | int | None, spare: int
@@ -126,7 +99,7 @@ class Iteration(NamedTuple):
 
         def step(state: Progress) -> Progress:
             if lookahead is not None:
-                state = self._sweep(state, lookahead)
+                state = self.sweep(state, lookahead)
             # The branch also stops XLA from hoisting the factors out of a loop that may not run.
             return lanes.when(more_than(spare, state.active), evaluate_exactly, state)
 
@@ -159,7 +132,7 @@ class Iteration(NamedTuple):
         solvable = jnp.isfinite(estimate.error + estimate.tolerance)
         return solvable & (estimate.error > estimate.tolerance) & (iterations < self.max_iterations)
 
-    def _until_done_or_slow(
+    def until_done_or_slow(
         self, step: Callable[[Progress], tuple[Progress, Array]], state: Progress, spare: int
     ) -> Progress:
         def body(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
@@ -169,7 +142,7 @@ class Iteration(NamedTuple):
 
         return lax.while_loop(lambda carry: carry[1], body, (state, state.active.any()))[0]
 
-    def _sweep(self, state: Progress, count: Array | int) -> Progress:
+    def sweep(self, state: Progress, count: Array | int) -> Progress:
         """`count` steps of value iteration, or as many as the limit leaves."""
         left = jnp.where(state.active, self.max_iterations - state.iterations, count).min()
         backups = jnp.minimum(left, count)
@@ -271,69 +244,3 @@ def begin(
         idle=jnp.zeros_like(iterations),
         probe=jnp.zeros_like(estimate.deviation),
     )
-
-
-def run(iteration: Iteration, state: Progress, method: Method) -> Progress:
-    """Iterates until each lane is accurate, out of iterations, or stopped by rounding."""
-    # Sweeps halve the span within `1 / leak` steps.
-    patient = iteration._replace(
-        patience=iteration.patience + 1 / iteration.bellman.discounting.leak
-    )
-    match method:
-        case "value_iteration":
-            return patient.value_iteration(state, None, 0)
-        case "modified_policy_iteration":
-            return patient.modified_policy_iteration(state, None, 0)
-        case "policy_iteration":
-            return iteration.policy_iteration(state, None, 0)
-        case "auto":
-            return _hybrid(iteration, state)
-
-
-def _hybrid(iteration: Iteration, state: Progress) -> Progress:
-    """Sweeps while they contract quickly, and then exact steps."""
-    transitions = iteration.bellman.transitions
-    _, num_actions, num_lanes = state.estimate.q_values.shape
-    spare, cost = stragglers.allowance(num_lanes), series.direct_solve_cost(transitions)
-    lookahead: Array | int = jnp.maximum(1, cost // num_actions)
-    if isinstance(transitions, Interleaved):
-        lookahead = _INTERLEAVED_LOOKAHEAD
-    elif transitions.shared and num_lanes > 1:
-        # One matrix product sweeps every lane, for less than gathering their chains would cost.
-        state = iteration.value_iteration(state, 2 * cost, spare)
-    else:
-        state = iteration.modified_policy_iteration(state, 2 * cost, spare)
-        if isinstance(transitions, Stacked) and transitions.num_terms >= _MIN_SHORTLISTED_STATES:
-            sweep = functools.partial(_sweep_shortlist, iteration, transitions, cost)
-            state = lax.platform_dependent(state, cpu=sweep, default=lambda state: state)
-
-    def exact_steps(iteration: Iteration, state: Progress, spare: int) -> Progress:
-        return iteration.policy_iteration(state, lookahead if num_actions > 1 else None, spare)
-
-    return stragglers.finish(exact_steps, lambda state: state.active, iteration, state)
-
-
-def _sweep_shortlist(
-    iteration: Iteration, transitions: Stacked, cost: Int[Array, ""], state: Progress
-) -> Progress:
-    """If dense rows have few next states, sweeps just those for as long as two exact steps take."""
-    bellman, (num_states, num_actions, _) = iteration.bellman, state.bank.reward.shape
-    used = ~jnp.isneginf(state.bank.reward) & ~bellman.discounting.terminal[:, None]
-    budget = 4 * cost * num_states // (_LISTED_ENTRY_COST * shortlist.LENGTH * num_actions)
-
-    def sweep(state: Progress) -> Progress:
-        listed, fits = shortlist.of(transitions, used)
-        limit = jnp.minimum(iteration.max_iterations, state.iterations + budget)
-        quick = Iteration(
-            bellman._replace(transitions=listed), limit, jnp.full_like(iteration.patience, jnp.inf)
-        )
-        after = quick.sweep_out(state._replace(active=state.active & fits), budget // 2)
-        count = after.iterations - state.iterations
-        probe = ties.swept_probe(listed.under(after.estimate.policy), bellman.discounting, count)
-        return after._replace(
-            active=state.active & iteration.unfinished(after.estimate, after.iterations),
-            idle=jnp.zeros_like(after.idle),
-            probe=jnp.where(state.active, probe, state.probe),
-        )
-
-    return lanes.when(state.active & shortlist.seems_to_fit(transitions, used), sweep, state)

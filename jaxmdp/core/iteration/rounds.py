@@ -14,9 +14,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmdp.core.bars import bar_class
-from jaxmdp.core.iteration import methods
+from jaxmdp.core.iteration import choice, methods
+from jaxmdp.core.iteration.choice import Method
 from jaxmdp.core.iteration.greedy import Greedy
-from jaxmdp.core.iteration.methods import Method, Progress
+from jaxmdp.core.iteration.methods import Progress
 from jaxmdp.core.process import Discounting, Process, Rewards
 from jaxmdp.core.scheduling.batching import scheduled
 from jaxmdp.core.scheduling.gate import largest_of_members
@@ -35,7 +36,7 @@ def run(
     warm_start: Float[Array, "S"] | None,
     method: Method,
 ) -> Progress:
-    """Iterates on one model as `methods.run` would. Not for differentiating."""
+    """Iterates on one model as `choice.run` would. Not for differentiating."""
     advance = functools.partial(_KERNELS[method], *process, greedy, rtol)
     start, show = advance(limit, warm_start), _bar()
 
@@ -74,7 +75,7 @@ def _advance(
         return methods.begin(*problem, start, greedy)[1]
     loop, _ = methods.begin(*problem, None, greedy)
     active = loop.unfinished(start.estimate, start.iterations)
-    return methods.run(loop, start._replace(active=active), method)
+    return choice.run(loop, start._replace(active=active), method)
 
 
 _KERNELS = {

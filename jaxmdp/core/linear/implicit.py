@@ -71,7 +71,7 @@ def _solve_lanes(
         return lanes.under(policy, table) + (0 if bonus is None else bonus)
 
     # The rewards' common level is taken out before mixing, whose rounding would scale with it.
-    level = lanes.nearest_zero(*lanes.extremes(lanes.under(policy, rewards.mean)))
+    level = rewards.level(policy)
     reward = rewards.minus(level)
     chain = transitions.under(policy)
     values, visits = solve_chain(chain, discounting, earned(reward), source, num_lanes)

@@ -1,10 +1,10 @@
 """Long-run answers by sweeps, for large chains that soon forget where they started, over lanes.
 
 Small changes from one sweep to the next prove nothing: there may be several closed classes, or
-nearly so. `forgets` rules that out. Lanes in which anything here fails are left to `anchored`.
+nearly so. `horizon` tests for that. Lanes in which anything here fails need another method.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax.numpy as jnp
 from jax import lax
@@ -12,19 +12,22 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
 from jaxmdp.core.process import default_rtol
-from jaxmdp.core.transitions import Transitions, matrix_free
+from jaxmdp.core.transitions import Transitions
 from jaxmdp.core.transitions.dense import OnChip, Stacked
 from jaxmdp.core.transitions.listed import Listed
-from jaxmdp.core.transitions.split import Split
 
 _SWEEPS_PER_CHECK = 2
 # Converging within this many sweeps also limits how far they can magnify rounding.
 _MAX_SWEEPS = 100
+# Noise that fades this far has shrunk by `exp` of the second number along each slow mode, at least.
+_FADED, _SURE_FOLDS = 1e-5, 6
 
 
-def pays(chain: Transitions) -> bool:
+def pays(chain: Transitions) -> TypeGuard[Stacked | Listed]:
     """Whether sweeps can be much cheaper than inverting the chain."""
-    return matrix_free(chain) or (isinstance(chain, Stacked) and not isinstance(chain, OnChip))
+    if isinstance(chain, Listed):
+        return chain.matrix_free
+    return isinstance(chain, Stacked) and not isinstance(chain, OnChip)
 
 
 class Faded(NamedTuple):
@@ -65,28 +68,36 @@ def fade(
     return lax.while_loop(lambda state: state.going.any(), sweep, centred(start, vector))
 
 
-def forgets(
-    chain: Stacked | Listed | Split,
+def horizon(
+    chain: Transitions,
     wanted: Bool[Array, "L"],
-    weights: Float[Array, "S L"],
+    like: Float[Array, "S L"],
     limit: int = _MAX_SWEEPS,
-) -> Bool[Array, "L"]:
-    """Whether every start gives a busy state about the same probability within `limit` steps.
+) -> Float[Array, "L"]:
+    """About how many steps an error lasts, or infinity if `limit` sweeps do not show that.
 
-    A state is busy if much of `weights`, which are about equal, moves there in one step.
+    Numbers with no pattern have a part along every slow mode, which is rarely small by chance.
     """
-    num_states, inflow = len(weights), chain.push(weights)
-    busiest = (jnp.arange(num_states)[:, None] == inflow.argmax(0)).astype(inflow.dtype)
-    faded = fade(chain, busiest, jnp.where(wanted, 0, jnp.inf), 0.5, limit)
+    noise = jnp.broadcast_to(lanes.scrambled(len(like), like.dtype), (len(like), len(wanted)))
+    faded = fade(chain, noise, jnp.where(wanted, _FADED, jnp.inf).astype(like.dtype), 0, limit)
+    steps = 2 + faded.sweeps.astype(like.dtype) / _SURE_FOLDS
+    return jnp.where(wanted & (faded.span <= _FADED), steps, jnp.inf)
+
+
+def _has_one_class(chain: Stacked, wanted: Array, uniform: Array) -> Bool[Array, "L"]:
+    """Whether every start soon gives a busy state about the same probability."""
+    size, inflow = len(uniform), chain.push(uniform)
+    busiest = (jnp.arange(size)[:, None] == inflow.argmax(0)).astype(inflow.dtype)
+    faded = fade(chain, busiest, jnp.where(wanted, 0, jnp.inf), rtol=0.5)
     # Centring leaves rounding in the level, so one near 0 may belong to a state that is left.
-    return wanted & (faded.span <= faded.level / 2) & (faded.level * num_states > 0.1)
+    return wanted & (faded.span <= faded.level / 2) & (faded.level * size > 0.1)
 
 
 def stationary(chain: Stacked, wanted: Bool[Array, "L"]) -> tuple[Array, Bool[Array, "L"]]:
     """The only stationary distribution, and the lanes in which each of its entries is accurate."""
     num_states = chain.rows.shape[1]
     uniform = jnp.full((num_states, len(wanted)), 1 / num_states, chain.rows.dtype)
-    wanted = forgets(chain, wanted, uniform)
+    wanted = _has_one_class(chain, jnp.isfinite(horizon(chain, wanted, uniform)), uniform)
     tolerance = default_rtol(chain.rows.dtype) / 8
 
     def sweep(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -10,17 +10,24 @@ from jaxtyping import Array, Bool, Float
 from jaxmdp.core import lanes
 from jaxmdp.core.factoring.factors import Factors
 from jaxmdp.core.iteration import series
-from jaxmdp.core.iteration.estimate import rounding_factor
 from jaxmdp.core.linear import mixing
-from jaxmdp.core.process import Discounting, default_rtol
+from jaxmdp.core.process import Discounting, default_rtol, rounding_factor
 from jaxmdp.core.scheduling.stragglers import more_than
 from jaxmdp.core.transitions import matrix_free
 from jaxmdp.core.transitions.dense import Stacked
 from jaxmdp.core.transitions.listed import Listed
 from jaxmdp.core.transitions.split import Split
 
-# Errors die out in a chain that forgets its start within this many steps, and need no refinement.
-_QUICK_MIXING = 16
+# Errors die out in a chain that forgets its start within this many sweeps, and need no refinement.
+# Its terms add up to at most the second number times the first of them.
+_MAX_MIXING_SWEEPS, _MIXED_SUM = 24, 16
+
+
+class _Correction(NamedTuple):
+    counts: Float[Array, "S L"]
+    missed: Float[Array, "L"]  # the residual's mass after it
+    enough: Bool[Array, "L"]  # whatever that mass
+    slow: Bool[Array, "L"]
 
 
 class Visits(NamedTuple):
@@ -55,20 +62,23 @@ class Transposed(NamedTuple):
         shares /= lanes.total(shares[:, :1], 0)
         mixes = jnp.zeros_like(closed)
         if 2 * self._rounding < rtol:
-            mixes = mixing.forgets(self.chain, closed & ~state.done, shares, _QUICK_MIXING)
+            mixes = (
+                mixing.horizon(self.chain, closed & ~state.done, shares, _MAX_MIXING_SWEEPS)
+                < jnp.inf
+            )
 
         def measure(term: Array) -> tuple[Array, Array]:
             term -= jnp.where(mixes, lanes.total(term, 0), 0) * shares
             return term, jnp.where(mixes, lanes.peak(term), _mass(term))
 
-        def approximate(state: Visits) -> tuple[Array, Array, Array]:
+        def approximate(state: Visits) -> _Correction:
             # Without terminal states the total is known, which removes the slowest mode.
             total = jnp.where(closed, lanes.total(state.residual, 0) / self.discounting.leak, 0)
             guess = total * shares
             first, size = measure(state.residual - guess + self.chain.push(discount * guess))
             rough, floor = state.counts + guess + first, self._rounding * (jnp.abs(total) + size)
             goal = jnp.maximum(self._tolerance(rough) / 2, floor)
-            goal = jnp.where(mixes, rtol / (2 * _QUICK_MIXING) * lanes.peak(rough), goal)
+            goal = jnp.where(mixes, rtol / (2 * _MIXED_SUM) * lanes.peak(rough), goal)
             rest = series.partial_sum(
                 lambda term: self.chain.push(discount * term),
                 measure,
@@ -77,20 +87,21 @@ class Transposed(NamedTuple):
                 is_slow=lambda now, steps: series.too_slow(size, now, goal, steps, budget),
                 spare=spare,
             )
-            missed = jnp.where(rest.size <= goal, -jnp.inf, jnp.inf)
-            return guess + rest.total, jnp.where(mixes, missed, rest.size + floor), rest.slow
+            missed = jnp.where(mixes, jnp.inf, rest.size + floor)
+            return _Correction(guess + rest.total, missed, mixes & (rest.size <= goal), rest.slow)
 
         return self._refine(state, approximate, spare)
 
     def by_factors(self, state: Visits, factors: Factors) -> Visits:
         """Refines until done. Lanes in which refinement fails become NaN."""
 
-        def approximate(state: Visits) -> tuple[Array, Array, Array]:
+        def approximate(state: Visits) -> _Correction:
             correction = factors.solve(state.residual, transpose=True)
             missed = jnp.zeros_like(correction[0])
             if matrix_free(self.chain):
                 missed = _mass(self._after(state.residual, correction))
-            return correction, missed, jnp.zeros_like(state.done)
+            no = jnp.zeros_like(state.done)
+            return _Correction(correction, missed, no, no)
 
         # Sweeps that gave up may have left a worse residual than the source itself.
         state = lanes.select(state.done, state, Visits.start(self.source))
@@ -111,17 +122,15 @@ class Transposed(NamedTuple):
         return residual - leak * correction + self.chain.net_inflow(discount * correction)
 
     def _refine(
-        self, state: Visits, approximate: Callable[[Visits], tuple[Array, Array, Array]], spare: int
+        self, state: Visits, approximate: Callable[[Visits], _Correction], spare: int
     ) -> Visits:
-        """`approximate` gives a correction, the residual's mass after it, and if it was slow."""
-
         def step(carry: tuple[Visits, Array]) -> tuple[Visits, Array]:
             state, _ = carry
-            correction, missed, slow = approximate(state)
+            correction, missed, enough, slow = approximate(state)
             correction = jnp.where(state.done, 0, correction)
             counts = state.counts + correction
             missed += self._rounding * _mass(correction)
-            done = state.done | ~(missed > self._tolerance(counts))  # NaN also ends a lane
+            done = state.done | enough | ~(missed > self._tolerance(counts))  # NaN also ends a lane
 
             going = more_than(spare, ~done) & ~more_than(spare, slow)
             residual = lanes.when(going, lambda x: self._after(x, correction), state.residual)

@@ -144,7 +144,7 @@ def _limit_from(
         shares, holds = reduction.settle(dense(chain, terminal), start)
         return lanes.when(~holds, directly, shares)
 
-    if not (isinstance(chain, Stacked) and mixing.pays(chain)):
+    if not (mixing.pays(chain) and isinstance(chain, Stacked)):
         return exactly(start)
     shares, found = mixing.stationary(chain, lanes.widen(~terminal.any(0), num_lanes))
     return lanes.when(~found, exactly, shares * lanes.total(start, 0))

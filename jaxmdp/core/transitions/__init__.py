@@ -1,4 +1,4 @@
-"""Everything that reads transition probabilities. No solver knows how they are stored.
+"""What can be done with transitions, dense or listed. No solver knows how they are stored.
 
 A kernel gets one of the `Transitions` classes, which have the same methods. Code outside kernels
 calls the functions of `one_model`.

@@ -106,14 +106,14 @@ class Stacked(LaneFirst):
 
     def factor(self, discounting: Discounting) -> factors.Factors:
         """Factors a chain's `I - discount * P`."""
-        return factors.decompose(*factors.system(self.rows, discounting))
+        return factors.decompose(*factors.flow_and_leak(self.rows, discounting))
 
     def invert(self, discounting: Discounting) -> Float[Array, "S S L"]:
         """Inverts a chain's `I - discount * P`."""
         return jnp.moveaxis(self._inverse(discounting), 0, -1)
 
     def _inverse(self, discounting: Discounting) -> Float[Array, "L S S"]:
-        return factors.invert(*factors.system(self.rows, discounting))
+        return factors.invert(*factors.flow_and_leak(self.rows, discounting))
 
 
 @jax.tree_util.register_dataclass

@@ -74,10 +74,12 @@ class Listed(LaneFirst):
     def factor(self, discounting: Discounting) -> factors.Factors:
         if self.matrix_free:
             return _MatrixFree(self, discounting)
-        return factors.decompose(*factors.system(self.matrix(), discounting))
+        return factors.decompose(*factors.flow_and_leak(self.matrix(), discounting))
 
     def invert(self, discounting: Discounting) -> Float[Array, "S S L"]:
-        return jnp.moveaxis(factors.invert(*factors.system(self.matrix(), discounting)), 0, -1)
+        return jnp.moveaxis(
+            factors.invert(*factors.flow_and_leak(self.matrix(), discounting)), 0, -1
+        )
 
 
 class _MatrixFree(NamedTuple):

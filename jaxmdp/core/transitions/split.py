@@ -36,9 +36,7 @@ class Part:
         return probabilities(self.table)
 
     def with_rows(self, rows: Float[Array, "R A N"]) -> "Part":
-        if isinstance(self.table, Successors):
-            return Part(Successors(self.table.next_state, rows), self.axes)
-        return Part(rows, self.axes)
+        return Part(successors.reweighted(self.table, rows), self.axes)
 
     def own(self, table: Float[Array, "S ..."]) -> Float[Array, "R ..."]:
         size = len(self.rows)

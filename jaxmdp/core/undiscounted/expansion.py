@@ -15,8 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp.core import lanes
-from jaxmdp.core.iteration.estimate import rounding_factor
-from jaxmdp.core.process import Rewards
+from jaxmdp.core.process import Rewards, rounding_factor
 from jaxmdp.core.structure.anchored import Structure, analyse
 from jaxmdp.core.structure.sparse import SparseStructure
 from jaxmdp.core.transitions import Transitions
@@ -273,7 +272,7 @@ def evaluate(
     *,
     num_lanes: int,
 ) -> LongRun:
-    level = lanes.nearest_zero(*lanes.extremes(lanes.under(policy, rewards.mean)))
+    level = rewards.level(policy)
     expansion = Expansion.of(transitions, rewards, terminal, policy, level, bonus)
     result = summarise(expansion, expansion.refine(expansion.gain.excess), expansion.gain_gaps())
     return result if bonus is None else result._replace(excess=result.excess - bonus[:, None])

@@ -149,10 +149,17 @@ def tables(
     # The rule holds the gain still. Its change is what keeps the mean advantage at 0.
     moved = lanes.total(equation.system.weights() * jnp.where(available, excess, 0), 1)
     moved = jnp.where(limit.applies, moved + (0 if equation.bonus is None else equation.bonus), 0)
+    return with_infinities(earned, available, values, q_values, excess - moved[:, None])
+
+
+def with_infinities(
+    earned: LongRun, available: Array, values: Array, q_values: Array, advantages: Array
+) -> tuple[Float[Array, "S"], Float[Array, "S A"], Float[Array, "S A"]]:
+    """The limits of tables that leave out the gain."""
     return (
         diverge(values, earned.gain),
         diverge(q_values + earned.gain[:, None], jnp.where(available, earned.gain_ahead, 0)),
-        diverge(excess - moved[:, None], jnp.where(available, earned.gain_gaps, 0)),
+        diverge(advantages, jnp.where(available, earned.gain_gaps, 0)),
     )
 
 

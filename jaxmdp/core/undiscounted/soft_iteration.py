@@ -87,7 +87,7 @@ def _step(
     bonus = (entropy + jnp.where(search.diverging, temperature, 0))[:, None]
     spread = rewards.spread + lanes.under(policy, jnp.abs(surprise))[:, None]
     earned = Rewards(rewards.mean, rewards.remainder + bonus, spread)
-    level = lanes.nearest_zero(*lanes.extremes(lanes.under(policy, rewards.mean)))
+    level = rewards.level(policy)
     expansion = Expansion.of(transitions, earned, terminal, policy, level)
     bias, gain_gaps = expansion.refine(expansion.gain.excess), expansion.gain_gaps()
     long_run, finite = summarise(expansion, bias, gain_gaps), expansion.gain.values == 0

@@ -1,18 +1,21 @@
 """The shortcut for a policy that always reaches a terminal state.
 
-Add a small multiple of the time that is left to its values. If that makes every advantage negative,
-then no policy that ends earns more than the sum, and any other loses for ever.
+Add to its values a few times the errors that are still to come. If that makes every advantage
+negative, then no policy that ends earns more than the sum, and any other loses for ever. Each state
+has its own errors, so a huge penalty blurs nothing in the states that avoid it.
 """
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
-from jaxmdp.core.iteration.estimate import rounding_factor
-from jaxmdp.core.process import Discounting, Rewards, default_rtol
+from jaxmdp.core.process import Discounting, Rewards, default_rtol, rounding_factor
 from jaxmdp.core.transitions import Transitions, matrix_free
 from jaxmdp.core.undiscounted.shortcut import trials
 from jaxmdp.core.undiscounted.shortcut.trials import Trial, Verdict
+
+# A larger multiple would let an action that is clearly better pass.
+_MAX_MULTIPLE = 8
 
 
 def confirm(
@@ -33,38 +36,44 @@ def confirm(
     live = ~terminal[:, None] & ~jnp.isneginf(table)
 
     def judge(actions: Int[Array, "S L"], _: Array) -> Verdict:
-        factors = lanes.stored(transitions.under(actions)).factor(
-            Discounting(one, 0 * one, terminal)
-        )
+        chain = lanes.stored(transitions.under(actions))
+        factors = chain.factor(Discounting(one, 0 * one, terminal))
 
         def until_the_end(vector: Array) -> Array:
-            return lanes.stored(
-                jnp.where(terminal, 0, factors.solve(jnp.where(terminal, 0, vector)))
-            )
+            total = factors.solve(jnp.where(terminal, 0, vector))
+            return lanes.stored(jnp.where(terminal, 0, total))
 
-        time = until_the_end(jnp.ones_like(table[:, 0]))
         values = until_the_end(lanes.under(actions, table))
         change, size = transitions.drift(values)
         # The digits that the values have no room for.
         low = until_the_end(lanes.under(actions, table + change))
         slight = transitions.expect(low) - low[:, None]
         advantages = lanes.stored(jnp.where(live, (table + change) + slight, table))
-        size += jnp.abs(table) + rewards.spread + lanes.peak(low)
+        size += jnp.abs(table) + rewards.spread + jnp.abs(low)[:, None] + jnp.abs(slight)
         noise = lanes.stored(rounding * jnp.where(live, size, 0))
 
-        horizon, scale = lanes.peak(time), lanes.peak(values)
-        saved = lanes.stored((1 - 2 * rounding) * time[:, None] - transitions.expect(time))
-        allowance = (rtol - 2 * eps) * scale / horizon * saved
         step_error = lanes.under(actions, jnp.abs(advantages) + noise)
-        tied = advantages >= -noise - lanes.peak(step_error) * (
-            jnp.sqrt(horizon) + jnp.abs(saved - 1)
-        )
+        to_come = until_the_end(step_error)
+        saved = lanes.stored((1 - 2 * rounding) * to_come[:, None] - transitions.expect(to_come))
+        most, scale = lanes.peak(to_come), lanes.peak(values)
+        multiple = jnp.minimum((rtol - 2 * eps) * scale / most, _MAX_MULTIPLE)
+        # Errors of random sign add up as a root. Those of one sign differ between the next states.
+        carried = jnp.sqrt(to_come) * jnp.sqrt(step_error)
+        tied = advantages >= -(noise + carried[:, None] + jnp.abs(saved - step_error[:, None]))
         # A tied action that gets no nearer to the end may only postpone it.
-        doubtful = live & ~((advantages + noise < allowance) & (~tied | (saved > 0)))
-        sound = terminal | ((step_error < lanes.under(actions, allowance)) & (time > 0))
-        holds = ~lanes.largest(lanes.best(doubtful) | ~sound, 0)
-        better = doubtful & (advantages > step_error[:, None] / 2)
-        return Verdict(zero, values + low, 0 * low, advantages, better, tied, rtol * scale, holds)
+        doubtful = live & ~((advantages + noise < multiple * saved) & (~tied | (saved > 0)))
+        sound = terminal | (step_error < multiple * lanes.under(actions, saved))
+        return Verdict(
+            gain=zero,
+            bias=values + low,
+            delay=jnp.zeros_like(low),
+            advantages=advantages,
+            better=doubtful & (advantages > step_error[:, None] / 2),
+            tied=tied,
+            gain_error=zero,
+            bias_error=multiple * most + 2 * eps * scale,
+            holds=~lanes.largest(lanes.best(doubtful) | ~sound, 0),
+        )
 
     # Without a matrix, it would take too long to find that a policy never ends.
     possible = terminal.any(0) & (not matrix_free(transitions))

@@ -1,121 +1,14 @@
 """The shortcut for a policy whose chain mixes well. It is best if other actions are far worse."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
-from jaxmdp.core.iteration.estimate import rounding_factor
-from jaxmdp.core.linear import mixing
-from jaxmdp.core.process import Discounting, Rewards, default_rtol
-from jaxmdp.core.transitions import Transitions, matrix_free
-from jaxmdp.core.transitions.dense import Stacked
-from jaxmdp.core.transitions.listed import Listed
-from jaxmdp.core.undiscounted import expansion
+from jaxmdp.core.process import Rewards, default_rtol, rounding_factor
+from jaxmdp.core.transitions import Transitions
+from jaxmdp.core.undiscounted import unichain
 from jaxmdp.core.undiscounted.shortcut import trials
 from jaxmdp.core.undiscounted.shortcut.trials import Trial, Verdict
-
-# The state that holds most mass after this many steps is almost always a recurrent one.
-_STEPS_TO_ANCHOR = 4
-# Factors lose `eps` for each step to the anchor, and one refinement makes up for this much.
-_MAX_LOSS = 2e-4
-
-
-class _Evaluation(NamedTuple):
-    gain: Float[Array, "L"]
-    bias: Float[Array, "S L"]
-    delay: Float[Array, "S L"]
-    horizon: Float[Array, "L"]  # the steps over which errors add up; infinite if unknown
-
-
-def _by_sweeps(chain: Stacked | Listed, wanted: Array, reward: Array, guess: Array) -> _Evaluation:
-    mixes = mixing.forgets(chain, wanted, jnp.ones_like(guess))
-    goal = jnp.where(mixes, default_rtol(guess.dtype) / 32 * jnp.ptp(guess, 0), jnp.inf)
-    residual = mixing.fade(chain, reward + chain.expect(guess)[:, 0] - guess, goal)
-    values = guess + residual.total
-    mean = mixing.fade(chain, values, 4 * goal)
-    mixes &= (residual.span <= goal) & (mean.span <= 4 * goal)
-    # Those sweeps shrank the values about `exp(14)` times, at least.
-    horizon = jnp.where(mixes, 2 + mean.sweeps.astype(guess.dtype) / 7, jnp.inf)
-    return _Evaluation(residual.level, values - mean.level, -mean.total, horizon)
-
-
-def _by_factors(chain: Transitions, reward: Float[Array, "S L"]) -> _Evaluation:
-    """Adds up rewards between visits to one busy state, the *anchor*."""
-    ones, one = jnp.ones_like(reward), jnp.ones(1, reward.dtype)
-    mass = lax.fori_loop(0, _STEPS_TO_ANCHOR, lambda _, mass: chain.push(mass), ones)
-    anchor = lanes.stored(lanes.choices(lanes.best_actions(mass[None]), len(mass))[0])
-    factors = chain.factor(Discounting(one, 0 * one, anchor))
-
-    def sums(vector: Array) -> tuple[Array, Array]:
-        """From each state to the anchor, and from there back to it."""
-        total = jnp.where(anchor, 0, factors.solve(jnp.where(anchor, 0, vector)))
-        return total, lanes.total(jnp.where(anchor, vector + chain.expect(total)[:, 0], 0), 0)
-
-    def split(vector: Array) -> tuple[Array, Array]:
-        total, per_return = sums(vector)
-        return per_return / cycle, lanes.stored(total - per_return / cycle * time)
-
-    time, cycle = sums(ones)
-    gain, bias = split(reward)
-    more_gain, more_bias = split((reward - gain) + chain.drift(bias)[0][:, 0])
-    mean, excess = split(bias + more_bias)
-    horizon = 1 + lanes.peak(jnp.where(time >= 0, time, jnp.inf))
-    return _Evaluation(gain + more_gain, (bias - mean) + more_bias, -excess, horizon)
-
-
-def _evaluate(chain: Transitions, wanted: Array, reward: Array, guess: Array) -> _Evaluation:
-    if not (isinstance(chain, Stacked | Listed) and mixing.pays(chain)):
-        return _by_factors(chain, reward)
-    found = _by_sweeps(chain, wanted, reward, guess)
-    if matrix_free(chain):
-        return found
-    failed = wanted & jnp.isinf(found.horizon)
-    return lanes.replace(failed, lambda: _by_factors(chain, reward), found)
-
-
-def _gain_error(
-    found: _Evaluation, level: Array, size: Array, residual: Array, num_terms: int
-) -> Array:
-    """A bound on the gain's error, or infinity if the evaluation cannot be trusted."""
-    eps, scale = jnp.finfo(level.dtype).eps, lanes.peak(found.bias)
-    error = residual + eps * (rounding_factor(num_terms) * (size + scale) + jnp.abs(level))
-    loss = eps * found.horizon
-    trusted = (loss * size <= default_rtol(level.dtype) * scale) & (loss < _MAX_LOSS)
-    # A gain that may be 0 has to be found to be so.
-    return jnp.where(trusted & (jnp.abs(level + found.gain) > error), error, jnp.inf)
-
-
-def terms(
-    transitions: Transitions,
-    rewards: Rewards,
-    terminal: Bool[Array, "S L"],
-    policy: Array,
-    bonus: Float[Array, "S L"] | None,
-    *,
-    num_lanes: int,
-) -> Float[Array, "3 S L"]:
-    """The gain, bias and delay of any policy. Only chains that mix slowly take the long way."""
-
-    def exactly() -> Array:
-        found = expansion.evaluate(
-            transitions, rewards, terminal, policy, bonus, num_lanes=num_lanes
-        )
-        return lanes.widen(found.terms, num_lanes)
-
-    chain = transitions.under(policy)
-    if not (isinstance(chain, Stacked | Listed) and mixing.pays(chain)):
-        return exactly()
-    level = lanes.nearest_zero(*lanes.extremes(lanes.under(policy, rewards.mean)))
-    table = rewards.minus(level) + (0 if bonus is None else bonus[:, None])
-    reward, wanted = lanes.widen((lanes.under(policy, table), ~terminal.any(0)), num_lanes)
-    found = _by_sweeps(lanes.stored(chain), wanted, reward, reward)
-    size = lanes.peak(lanes.under(policy, jnp.abs(table) + rewards.spread))
-    error = _gain_error(found, level, size, default_rtol(size.dtype) * size, chain.num_terms)
-    quick = jnp.stack(jnp.broadcast_arrays(level + found.gain, found.bias, found.delay))
-    return lanes.replace(jnp.isinf(error), exactly, quick)
 
 
 def confirm(
@@ -129,14 +22,16 @@ def confirm(
     num_lanes: int,
 ) -> Trial:
     """Tries `actions` and improvements, up to `limit` policies. `guess` is roughly the bias."""
-    level = lanes.nearest_zero(*lanes.extremes(lanes.under(actions, rewards.mean)))
+    level = rewards.level(actions)
     table, guess = lanes.widen((rewards.minus(level), guess), num_lanes)
     eps, rtol = jnp.finfo(table.dtype).eps, default_rtol(table.dtype)
     rounding = rounding_factor(transitions.num_terms) * eps
 
     def judge(actions: Int[Array, "S L"], wanted: Bool[Array, "L"]) -> Verdict:
         chain, reward = lanes.stored((transitions.under(actions), lanes.under(actions, table)))
-        gain, bias, delay, horizon = found = lanes.stored(_evaluate(chain, wanted, reward, guess))
+        gain, bias, delay, horizon = found = lanes.stored(
+            unichain.evaluate(chain, wanted, reward, guess)
+        )
         scale = lanes.peak(bias)
         size = lanes.peak(lanes.under(actions, jnp.abs(table) + rewards.spread))
         advantages = lanes.stored((table - gain) + transitions.expect(bias) - bias[:, None])
@@ -145,9 +40,19 @@ def confirm(
         holds = lanes.largest(lanes.best(jnp.where(chosen, -jnp.inf, advantages + margin)), 0) < 0
 
         residual = lanes.peak(lanes.under(actions, advantages))
-        error = _gain_error(found, level, size, residual, transitions.num_terms)
+        error = unichain.gain_error(found, level, size, residual, transitions.num_terms)
         holds &= error < jnp.inf
         better = ~chosen & (advantages > margin)
-        return Verdict(level + gain, bias, delay, advantages, better, chosen, error, holds)
+        return Verdict(
+            level + gain,
+            bias,
+            delay,
+            advantages,
+            better,
+            chosen,
+            error,
+            jnp.zeros_like(error),
+            holds,
+        )
 
     return trials.run(judge, actions, jnp.where(terminal.any(0), 0, limit), num_lanes)

@@ -26,14 +26,15 @@ class Verdict(NamedTuple):
     advantages: Float[Array, "S A ..."]
     better: Bool[Array, "S A ..."]
     tied: Bool[Array, "S A ..."]
-    error: Float[Array, "..."]  # in the gain, or in the bias if there is none
+    gain_error: Float[Array, "..."]
+    bias_error: Float[Array, "..."]  # 0 if there is a gain
     holds: Bool[Array, "..."]
 
     def long_run(self, terminal: Bool[Array, "S ..."]) -> LongRun:
         blank = LongRun.zeros(self.advantages)
         return blank._replace(
             gain=blank.gain + self.gain,
-            gain_error=blank.gain + jnp.where(self.gain == 0, 0, self.error),
+            gain_error=blank.gain + self.gain_error,
             bias=self.bias,
             delay=self.delay,
             excess=jnp.where(jnp.isneginf(self.advantages), 0, self.advantages),

@@ -15,7 +15,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp import inputs
-from jaxmdp.core.recurrence import Decay, accumulate, computed_once, discounted
+from jaxmdp.core.lanes import computed_once
+from jaxmdp.core.recurrence import Decay, accumulate, discounted
 
 
 def discounted_returns(

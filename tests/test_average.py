@@ -48,6 +48,15 @@ def test_bad_members_and_iteration_limits():
     assert np.delete(errors <= solution.error_bound, 3).all()
 
 
+def test_small_models_that_mix_slowly(rng):
+    members = [models.slow_mixing(rng, 5, 2) for _ in exact.solved()[0]]
+    transition, reward = (np.float32(part) for part in zip(*members, strict=True))
+    solution = jax.device_get(solve_average(MDP(transition, -reward, 0.5, minimize=True)))
+    assert solution.converged.all()
+    for found, *model in zip(solution.bias, transition, reward, solution.actions, strict=True):
+        assert reference.relative_error(-found, gain_and_bias(*model)[1]) < 2e-6
+
+
 def test_a_bias_that_a_long_wait_magnifies_is_right_or_not_converged():
     count = len(exact.solved()[0])
     transition, reward = np.zeros((count, 5, 2, 5), np.float32), np.zeros((count, 5, 2), np.float32)

@@ -28,6 +28,14 @@ def stored(tree: T) -> T:
     return jax.tree.map(lax.optimization_barrier, tree)
 
 
+def computed_once(array: Array) -> Array:
+    """`stored`, where repeating the steps would cost much time, or round differently each time.
+
+    jax 0.10 ignores the barrier, but never repeats a division.
+    """
+    return array / jnp.where(jnp.isnan(array), 2, 1).astype(array.dtype)
+
+
 def row_major(array: Array) -> Array:
     """Fixes the order in memory, which XLA would otherwise change to save itself a transpose."""
     return with_layout_constraint(array, Layout(tuple(range(array.ndim))))

@@ -41,20 +41,12 @@ def discounted(factor: Array, later: Array) -> Array:
     return factor * jnp.where(finite, later, 0) + rest
 
 
-def computed_once(array: Array) -> Array:
-    """Keeps the steps that make `array` out of `accumulate`, which they would slow tenfold.
-
-    jax 0.10 ignores the barrier that does this elsewhere, but never repeats a division.
-    """
-    return array / jnp.where(jnp.isnan(array), 2, 1).astype(array.dtype)
-
-
 def accumulate(
     rewards: Float[Array, "B T C"], decay: Decay, last: Float[Array, "B 1 C"]
 ) -> Float[Array, "B T C"]:
     """Every `G[t]`, given that `G[T]` is `last`."""
     if decay.log is None:
-        decay = Decay(computed_once(jnp.broadcast_to(decay.factor, rewards.shape)))
+        decay = Decay(lanes.computed_once(jnp.broadcast_to(decay.factor, rewards.shape)))
     return keeping_rule(_accumulate)(rewards, decay, last)
 
 
@@ -114,7 +106,7 @@ def _summarize(rewards: Array, decay: Decay) -> tuple[Array, Decay]:
     total = _at(rewards, _BLOCK - 1)
     for step in reversed(range(_BLOCK - 1)):
         total = _step_back(rewards, decay.factor, step, total)
-    total = computed_once(total)
+    total = lanes.computed_once(total)
     # Only a true zero may end an episode, not a product that underflowed.
     tiny = np.finfo(rewards.dtype).tiny
     if decay.log is not None:
@@ -125,7 +117,7 @@ def _summarize(rewards: Array, decay: Decay) -> tuple[Array, Decay]:
     for step in range(1, _BLOCK):
         factor = _at(decay.factor, step)
         product, ends = product * factor, ends | (factor == 0)
-    return total, Decay(computed_once(jnp.where(ends, 0, product + tiny)))
+    return total, Decay(lanes.computed_once(jnp.where(ends, 0, product + tiny)))
 
 
 @jax.jit

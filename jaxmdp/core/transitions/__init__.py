@@ -4,7 +4,9 @@ A kernel gets one of the `Transitions` classes, which have the same methods. Cod
 calls the functions of `one_model`.
 """
 
-from jaxmdp.core.transitions.dense import Interleaved, Stacked
+from typing import TypeGuard
+
+from jaxmdp.core.transitions.dense import Interleaved, Inverted, Stacked
 from jaxmdp.core.transitions.listed import Listed
 from jaxmdp.core.transitions.split import Split
 
@@ -16,3 +18,8 @@ def matrix_free(transitions: Transitions) -> bool:
     if isinstance(transitions, Listed):
         return transitions.matrix_free
     return isinstance(transitions, Split)
+
+
+def inverts(transitions: Transitions) -> TypeGuard[Interleaved | Inverted]:
+    """Whether a chain's factors are its inverse, with every entry accurate."""
+    return isinstance(transitions, Interleaved | Inverted)

@@ -7,16 +7,17 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp.core import lanes
+from jaxmdp.core.factoring.factors import Inverse
 from jaxmdp.core.linear import mixing
 from jaxmdp.core.process import Discounting, Rewards, default_rtol, rounding_factor
-from jaxmdp.core.transitions import Transitions, matrix_free
+from jaxmdp.core.transitions import Transitions, inverts, matrix_free
 from jaxmdp.core.transitions.dense import Stacked
 from jaxmdp.core.transitions.listed import Listed
 from jaxmdp.core.undiscounted import expansion
 
 # The state that holds most mass after this many steps is almost always a recurrent one.
 _STEPS_TO_ANCHOR = 4
-# Factors lose `eps` for each step to the anchor, and one refinement makes up for this much.
+# The bias loses `eps` for each step to the anchor, and one refinement makes up for this much.
 _MAX_LOSS = 2e-4
 # Each of two runs of sweeps may stop this far from its limit, as a share of the error allowed.
 _SHARE_OF_ERROR = 1 / 8
@@ -49,7 +50,9 @@ def _by_factors(chain: Transitions, reward: Float[Array, "S L"]) -> Evaluation:
     ones, one = jnp.ones_like(reward), jnp.ones(1, reward.dtype)
     mass = lax.fori_loop(0, _STEPS_TO_ANCHOR, lambda _, mass: chain.push(mass), ones)
     anchor = lanes.stored(lanes.choices(lanes.best_actions(mass[None]), len(mass))[0])
-    factors = chain.factor(Discounting(one, 0 * one, anchor))
+    # LU factors would lose digits, which the long-run mean has no refinement to make up for.
+    stopped = Discounting(one, 0 * one, anchor)
+    factors = chain.factor(stopped) if inverts(chain) else Inverse(chain.invert(stopped))
 
     def sums(vector: Array) -> tuple[Array, Array]:
         """From each state to the anchor, and from there back to it."""
@@ -58,7 +61,7 @@ def _by_factors(chain: Transitions, reward: Float[Array, "S L"]) -> Evaluation:
 
     def split(vector: Array) -> tuple[Array, Array]:
         total, per_return = sums(vector)
-        return per_return / cycle, lanes.stored(total - per_return / cycle * time)
+        return per_return / cycle, lanes.computed_once(total - per_return / cycle * time)
 
     time, cycle = sums(ones)
     gain, bias = split(reward)

@@ -10,12 +10,16 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
 from jaxmdp.core.process import Discounting, Rewards, default_rtol, rounding_factor
-from jaxmdp.core.transitions import Transitions, matrix_free
+from jaxmdp.core.transitions import Transitions, inverts, matrix_free
 from jaxmdp.core.undiscounted.shortcut import trials
 from jaxmdp.core.undiscounted.shortcut.trials import Trial, Verdict
 
 # A larger multiple would let an action that is clearly better pass.
 _MAX_MULTIPLE = 8
+# The terms that a step rounds are seldom more than this many times its reward.
+_USUAL_SIZE = 4
+# LU factors need some leak, or rounding makes LAPACK swap rows. This is in units of `eps`.
+_LEAK = 8
 
 
 def confirm(
@@ -33,17 +37,19 @@ def confirm(
     one, zero = jnp.ones(1, table.dtype), jnp.zeros(num_lanes, table.dtype)
     eps, rtol = jnp.finfo(table.dtype).eps, default_rtol(table.dtype)
     rounding = rounding_factor(transitions.num_terms) * eps
+    leak = one * (0 if inverts(transitions) else _LEAK * eps)
     live = ~terminal[:, None] & ~jnp.isneginf(table)
 
     def judge(actions: Int[Array, "S L"], _: Array) -> Verdict:
         chain = lanes.stored(transitions.under(actions))
-        factors = chain.factor(Discounting(one, 0 * one, terminal))
+        factors = chain.factor(Discounting(one - leak, leak, terminal))
 
         def until_the_end(vector: Array) -> Array:
             total = factors.solve(jnp.where(terminal, 0, vector))
-            return lanes.stored(jnp.where(terminal, 0, total))
+            return lanes.computed_once(jnp.where(terminal, 0, total))
 
-        values = until_the_end(lanes.under(actions, table))
+        reward = lanes.under(actions, table)
+        values = until_the_end(reward)
         change, size = transitions.drift(values)
         # The digits that the values have no room for.
         low = until_the_end(lanes.under(actions, table + change))
@@ -53,13 +59,15 @@ def confirm(
         noise = lanes.stored(rounding * jnp.where(live, size, 0))
 
         step_error = lanes.under(actions, jnp.abs(advantages) + noise)
-        to_come = until_the_end(step_error)
+        # Charged in proportion to the rewards, routes that tie have the same errors to come.
+        charge = jnp.maximum(step_error, _USUAL_SIZE * rounding * jnp.abs(reward))
+        to_come = until_the_end(charge)
         saved = lanes.stored((1 - 2 * rounding) * to_come[:, None] - transitions.expect(to_come))
         most, scale = lanes.peak(to_come), lanes.peak(values)
         multiple = jnp.minimum((rtol - 2 * eps) * scale / most, _MAX_MULTIPLE)
         # Errors of random sign add up as a root. Those of one sign differ between the next states.
         carried = jnp.sqrt(to_come) * jnp.sqrt(step_error)
-        tied = advantages >= -(noise + carried[:, None] + jnp.abs(saved - step_error[:, None]))
+        tied = advantages >= -(noise + carried[:, None] + jnp.abs(saved - charge[:, None]))
         # A tied action that gets no nearer to the end may only postpone it.
         doubtful = live & ~((advantages + noise < multiple * saved) & (~tied | (saved > 0)))
         sound = terminal | (step_error < multiple * lanes.under(actions, saved))

@@ -54,6 +54,7 @@ def test_solve(rng, size, dtype):
 
 
 @pytest.mark.parametrize("size", [6, 150])
+@pytest.mark.slow
 def test_solve_one_model_at_a_time(rng, size):
     # Alone, a fast-mixing model cannot lean on the exact steps that others in its group need.
     for transition, reward in zip(*models.assorted(rng, size, 3, np.float32, each=1), strict=True):
@@ -76,7 +77,7 @@ def test_methods(rng, size, method):
         check_optimal(solution, transition, reward, discount, 1e-5)
 
 
-@pytest.mark.parametrize("size", [*SIZES, LARGE])
+@pytest.mark.parametrize("size", [*SIZES, slow(LARGE)])
 def test_evaluate_and_occupancy(rng, size, dtype):
     transition, reward = models.assorted(rng, size, 3, dtype)
     policy = rng.dirichlet(np.ones(3), reward.shape[:2])
@@ -84,6 +85,7 @@ def test_evaluate_and_occupancy(rng, size, dtype):
         check_evaluation(transition, reward, discount, policy)
 
 
+@pytest.mark.slow
 def test_large_chains_that_look_as_if_they_mix_at_once():
     """In one, many equal terms round the same way. The other has clusters, with rare restarts."""
     size, restart = 1000, 0.003
@@ -103,6 +105,7 @@ def test_large_chains_that_look_as_if_they_mix_at_once():
         assert relative_error(jaxmdp.evaluate_average(mdp).bias, bias) <= 1e-5
 
 
+@pytest.mark.slow
 def test_dense_rows_with_few_next_states(rng, monkeypatch):
     monkeypatch.setattr(choice, "_MIN_SHORTLISTED_STATES", 0)
     monkeypatch.setattr(choice, "_LISTED_ENTRY_COST", 1)
@@ -131,7 +134,8 @@ def test_successor_representation(rng, size):
         assert relative_error(matrix, reference.visits(rows, 0.9999, policy)) <= 1e-5
 
 
-@pytest.mark.parametrize(("size", "in_registers"), [slow(7, False), slow(19, False), (21, True)])
+@pytest.mark.parametrize(("size", "in_registers"), [(7, False), (19, False), (21, True)])
+@pytest.mark.slow
 def test_accelerator_schedule(rng, monkeypatch, size, in_registers):
     monkeypatch.setattr(
         batching, "cpu_plan", lambda *args: batching.accelerator_plan(*args, size > 7)

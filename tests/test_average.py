@@ -95,6 +95,7 @@ def test_larger_models_however_they_mix(rng):
         assert (model[1] + ahead[..., 1] <= (gain + bias)[:, None] + 1e-5)[keeps_gain].all()
 
 
+@pytest.mark.slow
 def test_derivatives_with_two_closed_classes(float64, rng):
     group = np.arange(6) % 3
     linked = ((group[:, None] == group) | (group[:, None] == 2))[:, None]

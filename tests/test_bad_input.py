@@ -92,6 +92,7 @@ def test_a_bad_policy_names_the_cause(policy, message):
         jaxmdp.evaluate(MDP(**GOOD, action_mask=[[1, 0], [1, 1], [1, 1]]), policy)
 
 
+@pytest.mark.slow
 def test_traced_faults_spoil_their_own_member_alone():
     policy = np.full((3, 2), 0.5)
     good = GOOD | {"initial": np.full(3, 1 / 3), "policy": policy}

@@ -27,6 +27,7 @@ def test_members_match_themselves_alone(size, batch):
         assert_array_equal(together.actions[index], alone.actions)
 
 
+@pytest.mark.slow
 def test_two_batch_axes(rng):
     transition, reward = models.assorted(rng, 4, 3, np.float32)
     flat = solve(MDP(transition, reward, 0.95))
@@ -39,7 +40,8 @@ def test_an_empty_batch():
     assert solve(MDP(np.zeros((0, 3, 2, 3)), np.zeros((0, 3)), 0.9)).values.shape == (0, 3)
 
 
-@pytest.mark.parametrize(("family", "size"), [slow(models.sparse, 5), (models.slow_mixing, 24)])
+@pytest.mark.parametrize(("family", "size"), [(models.sparse, 5), (models.slow_mixing, 24)])
+@pytest.mark.slow
 def test_one_model_under_many_discounts_and_policies(rng, family, size):
     model = family(rng, size, 3)
     mdp = MDP(*model, 0.5)
@@ -72,6 +74,7 @@ def lowered_for_cuda(function, *args):
     return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
+@pytest.mark.slow
 def test_shared_transitions_are_not_copied_for_each_member(rng):
     mdp = MDP(*models.sparse(rng, 23, 7), 0.9)
 
@@ -89,6 +92,7 @@ def test_shared_transitions_are_not_copied_for_each_member(rng):
         assert max(map(np.prod, shapes)) < 101 * 23 * 7 * 23
 
 
+@pytest.mark.slow
 def test_no_product_allows_tf32(rng):
     transition, reward = models.assorted(rng, 20, 2, np.float32, each=1)
 

@@ -49,6 +49,7 @@ def by_loops(parameters):
     return transition.reshape(10, 3, 10), reward
 
 
+@pytest.mark.slow
 def test_chunks_give_the_values_and_derivatives_of_plain_loops(monkeypatch, float64):
     monkeypatch.setattr(building, "_CPU_CHUNK_ENTRIES", 40)
     monkeypatch.setattr(building, "_ACCELERATOR_CHUNK_ENTRIES", 40)

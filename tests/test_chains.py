@@ -95,6 +95,7 @@ def examples(size, number=40):
     return np.float64(matrices), targets, expected
 
 
+@pytest.mark.slow
 def test_every_entry_matches_exact_fractions():
     matrices, targets, expected = examples(6)
     assert {0, 1, 2, 3} <= set(expected["period"].flat)
@@ -177,6 +178,7 @@ def test_mixing_time(rng):
     assert_allclose(found[-4:], [np.log(2) / 2e-12, np.inf, np.inf, 3], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_derivatives_and_traced_faults():
     @jax.jit
     @jax.vmap

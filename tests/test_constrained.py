@@ -205,6 +205,7 @@ def test_traced_bad_input_spoils_only_its_own_member(cases):
     assert_allclose(bad.expected_return[2:], good.expected_return[2:], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_costs_in_float64_with_derivatives_of_both_orders(rng, float64):
     """Moves every input along a line."""
     transition, _ = models.sparse(rng, 6, 3, successors=4)

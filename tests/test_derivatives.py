@@ -150,12 +150,10 @@ def discount_derivatives(model, discount):
 
 @pytest.mark.parametrize(
     "second",
-    [
-        pytest.param(jax.hessian, id="forward over reverse"),
-        slow(lambda f: jax.grad(jax.grad(f)), id="reverse over reverse"),
-        slow(lambda f: jax.jacfwd(jax.jacfwd(f)), id="forward over forward"),
-    ],
+    [jax.hessian, lambda f: jax.grad(jax.grad(f)), lambda f: jax.jacfwd(jax.jacfwd(f))],
+    ids=["forward over reverse", "reverse over reverse", "forward over forward"],
 )
+@pytest.mark.slow
 def test_second_derivatives_through_scan_jit_and_vmap(rng, second):
     model = models.sparse(rng, 5, 2)
     mdp, discounts = MDP(*model, 0.5), np.array([0.0, 0.5, 0.875])

@@ -41,6 +41,7 @@ def test_monte_carlo_values(task):
     assert_calibrated(learning.monte_carlo(RUNS, mdp, policy, 20, 64), expected)
 
 
+@pytest.mark.slow
 def test_reinforce_is_unbiased_and_baselines_help(task, rng):
     mdp, _, transition, cost = task
     logits = np.where(mdp.available, rng.normal(size=cost.shape), -np.inf)

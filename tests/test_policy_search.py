@@ -135,6 +135,7 @@ def test_average_reward_with_two_closed_classes(natural):
     assert_allclose(result.history[-1], 2, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_meta_gradients_through_adam_up_to_discount_one():
     # State 2 ends the episode, and nothing leads to state 3.
     transition = np.eye(4)[[[0, 1], [0, 2], [2, 2], [3, 2]]]

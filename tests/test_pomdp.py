@@ -200,6 +200,7 @@ def test_the_bounds_hold_for_random_models(rng):
         assert (np.max(beliefs @ np.asarray(solution.alpha_vectors).T, 1) <= values + 1e-5).all()
 
 
+@pytest.mark.slow
 def test_a_state_that_is_seen_is_worth_what_it_is_in_the_mdp(rng):
     """For costs, with a masked action, and with one member that is invalid."""
     transition, cost = models.assorted(rng, 5, 3, np.float32, each=1)

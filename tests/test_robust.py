@@ -100,6 +100,7 @@ def test_a_traced_bad_radius_spoils_its_own_member(assorted):
 
 
 @pytest.mark.usefixtures("float64")
+@pytest.mark.slow
 def test_optimistic_evaluation_of_costs_and_its_derivatives(rng):
     """With a terminal state, a masked action, and a transition that a NaN cost rules out."""
     transition, _ = models.sparse(rng, 4, 2, successors=3)

@@ -67,6 +67,7 @@ QUANTITIES = {
 
 
 @pytest.mark.parametrize("name", QUANTITIES)
+@pytest.mark.slow
 def test_results_and_gradients_match_dense_ones(rng, as_if_large, name):
     table, policy = random_table(rng, (9, 2), 5), rng.dirichlet(np.ones(2), 9)
     reward, terminal = rng.random((9, 2)), np.arange(9) == 4
@@ -173,6 +174,7 @@ def test_no_criterion_forms_a_matrix():
     assert 6 * size <= largest <= 32 * size
 
 
+@pytest.mark.slow
 def test_a_batch_that_shares_its_next_states(rng):
     table, reward = random_table(rng, (150, 2), 3), rng.random((150, 2, 3))
     rows = rng.dirichlet(np.ones(3), (3, 150, 2))

@@ -150,6 +150,7 @@ def test_flat_values_lead_to_the_goal():
     assert_close(reference.values(*model, 1 - 1e-9, np.asarray(solution.actions)), expected)
 
 
+@pytest.mark.slow
 def test_random_policies(tangled, rng):
     counts, reward, *_ = exact.solved()
     weights = rng.choice([0, 2, 3, exact.PARTS], reward.shape[:2])
@@ -230,6 +231,7 @@ def test_derivatives_of_return_and_visits(float64):
     np.testing.assert_allclose(slope, (by_hand(1e-5) - by_hand(-1e-5)) / 2e-5, 1e-7)
 
 
+@pytest.mark.slow
 def test_only_infinite_values_have_nan_derivatives():
     mdp = jaxmdp.reward_process([[0.5, 0.5, 0], [0, 1, 0], [0, 0, 1]], [1, 0, 1], 1)
     jacobian = jax.jit(jax.jacrev(lambda r: jaxmdp.evaluate(mdp.replace(reward=r))))(mdp.reward)

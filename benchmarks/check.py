@@ -8,8 +8,6 @@ from pathlib import Path
 
 _ROOT = Path(__file__).parent.parent
 _MAX_PROCESSES = 12
-# A machine with that many cores has time for the slow tests too.
-_SELECTION = ["-m", ""] if (os.cpu_count() or 1) >= _MAX_PROCESSES else []
 # The tests of the kernels, which differ between devices. The longest come first.
 _SUBJECTS = (
     *("accuracy", "batching", "cases", "derivatives", "successors", "undiscounted", "solve"),
@@ -24,17 +22,7 @@ def _passes(path: Path) -> bool:
         "OMP_NUM_THREADS": "1",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        *_SELECTION,
-        path,
-    ]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", path]
     result = subprocess.run(command, cwd=_ROOT, env=environment, capture_output=True, text=True)
     report = result.stdout + result.stderr if result.returncode else result.stdout.splitlines()[-1]
     print(f"{path.name}: {report}", flush=True)

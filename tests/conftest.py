@@ -22,6 +22,8 @@ if not importlib.util.find_spec("jax_plugins"):
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
+# Tracing is quicker without recording where it was, and with fewer garbage collections.
+jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(100_000)
 
 
@@ -31,7 +33,7 @@ def short_collections():
     gc.freeze()
 
 
-@pytest.fixture(params=["float32", "float64"])
+@pytest.fixture(params=["float32", pytest.param("float64", marks=pytest.mark.slow)])
 def dtype(request):
     with jax.enable_x64(request.param == "float64"):
         yield np.dtype(request.param)

@@ -56,16 +56,12 @@ class Transposed(NamedTuple):
         discount, rtol = self.discounting.state_discount, default_rtol(self.source.dtype)
         closed = lanes.widen(~self.discounting.terminal.any(0), len(state.done))
         # Equal terms would all round the same way.
-        shares = jnp.broadcast_to(
-            1 + lanes.scrambled(len(discount), discount.dtype) / 8, state.counts.shape
-        )
-        shares /= lanes.total(shares[:, :1], 0)
+        shares = 1 + lanes.scrambled(len(discount), discount.dtype) / 8
+        shares /= lanes.total(shares, 0)
         mixes = jnp.zeros_like(closed)
         if 2 * self._rounding < rtol:
-            mixes = (
-                mixing.horizon(self.chain, closed & ~state.done, shares, _MAX_MIXING_SWEEPS)
-                < jnp.inf
-            )
+            horizon = mixing.horizon(self.chain, closed & ~state.done, shares, _MAX_MIXING_SWEEPS)
+            mixes = horizon < jnp.inf
 
         def measure(term: Array) -> tuple[Array, Array]:
             term -= jnp.where(mixes, lanes.total(term, 0), 0) * shares

@@ -83,6 +83,6 @@ def confirm(
             holds=~lanes.largest(lanes.best(doubtful) | ~sound, 0),
         )
 
-    # Without a matrix, it would take too long to find that a policy never ends.
-    possible = terminal.any(0) & (not matrix_free(transitions))
-    return trials.run(judge, actions, jnp.where(possible, limit, 0), num_lanes)
+    if matrix_free(transitions):  # it would take too long to find that a policy never ends
+        return trials.untried(judge, actions, jnp.zeros(num_lanes, bool))
+    return trials.run(judge, actions, jnp.where(terminal.any(0), limit, 0), num_lanes)

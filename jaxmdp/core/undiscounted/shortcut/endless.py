@@ -29,9 +29,8 @@ def confirm(
 
     def judge(actions: Int[Array, "S L"], wanted: Bool[Array, "L"]) -> Verdict:
         chain, reward = lanes.stored((transitions.under(actions), lanes.under(actions, table)))
-        gain, bias, delay, horizon = found = lanes.stored(
-            unichain.evaluate(chain, wanted, reward, guess)
-        )
+        found = lanes.stored(unichain.evaluate(chain, wanted, reward, guess))
+        gain, bias, delay, horizon = found
         scale = lanes.peak(bias)
         size = lanes.peak(lanes.under(actions, jnp.abs(table) + rewards.spread))
         advantages = lanes.stored((table - gain) + transitions.expect(bias) - bias[:, None])
@@ -41,18 +40,16 @@ def confirm(
 
         residual = lanes.peak(lanes.under(actions, advantages))
         error = unichain.gain_error(found, level, size, residual, transitions.num_terms)
-        holds &= error < jnp.inf
-        better = ~chosen & (advantages > margin)
         return Verdict(
-            level + gain,
-            bias,
-            delay,
-            advantages,
-            better,
-            chosen,
-            error,
-            jnp.zeros_like(error),
-            holds,
+            gain=level + gain,
+            bias=bias,
+            delay=delay,
+            advantages=advantages,
+            better=~chosen & (advantages > margin),
+            tied=chosen,
+            gain_error=error,
+            bias_error=jnp.zeros_like(error),
+            holds=holds & (error < jnp.inf),
         )
 
     return trials.run(judge, actions, jnp.where(terminal.any(0), 0, limit), num_lanes)

@@ -50,14 +50,19 @@ class Trial(NamedTuple):
     active: Bool[Array, "..."]
 
 
-def run(
-    judge: Callable[[Int[Array, "S L"], Bool[Array, "L"]], Verdict],
-    actions: Int[Array, "S L"],
-    limit: Int[Array, "L"],
-    num_lanes: int,
-) -> Trial:
+Judge = Callable[[Int[Array, "S L"], Bool[Array, "L"]], Verdict]
+
+
+def untried(judge: Judge, actions: Int[Array, "S L"], active: Bool[Array, "L"]) -> Trial:
+    """A trial with a blank verdict, which does not hold."""
+    actions = lanes.widen(actions, len(active))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(judge, actions, active))
+    return Trial(lanes.widen(blank, len(active)), actions, jnp.zeros_like(actions[0]), active)
+
+
+def run(judge: Judge, actions: Int[Array, "S L"], limit: Int[Array, "L"], num_lanes: int) -> Trial:
     """Gives `judge` at most `limit` policies in each lane, and says which lanes are active."""
-    actions, limit = lanes.widen((actions, jnp.minimum(limit, _MAX_STEPS)), num_lanes)
+    limit = lanes.widen(jnp.minimum(limit, _MAX_STEPS), num_lanes)
 
     def step(last: Trial) -> Trial:
         better, active = last.verdict.better, last.active
@@ -70,9 +75,7 @@ def run(
         )
 
     def going(trial: Trial) -> Array:
-        untried = (trial.active & (trial.steps == 0)).any()
-        return untried | more_than(num_lanes // _LANES_PER_STEP, trial.active)
+        waiting = (trial.active & (trial.steps == 0)).any()
+        return waiting | more_than(num_lanes // _LANES_PER_STEP, trial.active)
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(judge, actions, limit > 0))
-    start = Trial(lanes.widen(blank, num_lanes), actions, jnp.zeros_like(limit), limit > 0)
-    return lax.while_loop(going, step, start)
+    return lax.while_loop(going, step, untried(judge, actions, limit > 0))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from benchmarks.plain import PRECISION
+from benchmarks.plain import PRECISION, stationary
 from jaxmdp import MDP, Trajectory, pomdp
 
 STEPS, WINDOW, LAMBDA, EPSILON, RATE, RADIUS = 100, 5, 0.9, 0.1, 0.1, 0.2
@@ -101,9 +101,8 @@ def epsilon_greedy_policy(g: Given) -> Array:
 
 def evaluate_average(g: Given) -> Array:
     """The bias, which is right only for one closed class."""
-    size = g.mdp.num_states
-    matrix = jnp.eye(size) - policy_transition(g)
-    shares = jnp.linalg.solve(matrix.T + 1 / size, jnp.full(size, 1 / size))
+    chain = policy_transition(g)
+    matrix, shares = jnp.eye(len(chain)) - chain, stationary(chain)
     return jnp.linalg.solve(matrix + shares, _earned(g) - (shares * _earned(g)).sum())
 
 
@@ -308,23 +307,18 @@ def period(g: Given) -> Array:
     return lax.while_loop(lambda c: (c[1] != 1).any() & (c[2] < 3 * len(g.chain)), longer, start)[1]
 
 
-def _stationary(g: Given) -> Array:
-    size = len(g.chain)
-    return jnp.linalg.solve(jnp.eye(size) - g.chain.T + 1 / size, jnp.full(size, 1 / size))
-
-
 def stationary_distributions(g: Given) -> Array:
     """Finds the classes, but is right only if one of them is closed."""
     reach = _reach(g.chain)
     labels = _numbered(reach, (reach.T | ~reach).all(1))
-    return jnp.where(jnp.arange(len(reach))[:, None] == labels, _stationary(g), 0)
+    return jnp.where(jnp.arange(len(reach))[:, None] == labels, stationary(g.chain), 0)
 
 
 def mixing_time(g: Given) -> Array:
     def far(carry: tuple[Array, Array]) -> Array:
         return abs(carry[0] - shares).sum(1).max() / 2 > 0.25
 
-    shares = _stationary(g)
+    shares = stationary(g.chain)
     return lax.while_loop(
         far, lambda c: (einsum("su,ut->st", c[0], g.chain), c[1] + 1), (g.chain, 1)
     )[1]

@@ -1,5 +1,7 @@
 """What research code does without this library: JAX's dense solver, under `jit` and `vmap`."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -33,3 +35,9 @@ def expected_return(
     chain = jnp.einsum("sa,sat->st", policy, transition, precision=PRECISION)
     values = jnp.linalg.solve(jnp.eye(len(chain)) - discount * chain, (policy * reward).sum(1))
     return (initial * values).sum()
+
+
+def stationary(matrix: Any, arrays: Any = jnp) -> Any:
+    """The usual way, which is right only for a chain with one recurrent class."""
+    size = len(matrix)
+    return arrays.linalg.solve(arrays.eye(size) - matrix.T + 1 / size, arrays.full(size, 1 / size))

@@ -1,23 +1,16 @@
 """Stationary distributions."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import peers
+from benchmarks import peers, plain
 from benchmarks.timing import Contender
 from benchmarks.workloads import SAMPLE, Row, Settings, keys
 from jaxmdp import chains, problems
 from tests import reference
-
-
-def _by_linear_solve(matrix: Any, arrays: Any = jnp) -> Any:
-    """The usual way, which is right only for a chain with one recurrent class."""
-    size = len(matrix)
-    return arrays.linalg.solve(arrays.eye(size) - matrix.T + 1 / size, arrays.full(size, 1 / size))
 
 
 def stationary(settings: Settings, size: int, states: int, slow: bool = False) -> Row:
@@ -30,7 +23,7 @@ def stationary(settings: Settings, size: int, states: int, slow: bool = False) -
         matrices *= jnp.where(half[:, None] == half, 1, 1e-3)
         matrices /= matrices.sum(-1, keepdims=True)
     sample = reference.distribution(np.float64(matrices[:SAMPLE]))
-    by_hand = jax.jit(jax.vmap(_by_linear_solve))
+    by_hand = jax.jit(jax.vmap(plain.stationary))
     others = [Contender("plain JAX", lambda: by_hand(matrices))]
     if peers.installed("quantecon"):
         from quantecon import MarkovChain
@@ -47,7 +40,7 @@ def stationary(settings: Settings, size: int, states: int, slow: bool = False) -
         others.append(Contender("quantecon", run, scale=size / len(sample), prepare=prepare))
     ours = Contender("stationary_distribution", lambda: chains.stationary_distribution(matrices))
     title = f"stationary: {size:,} x {states:,}{', slow mixing' * slow}"
-    return Row(title, [ours], others, [_by_linear_solve(matrix, np) for matrix in sample])
+    return Row(title, [ours], others, [plain.stationary(matrix, np) for matrix in sample])
 
 
 ROWS: dict[str, Callable[[Settings], Row]] = {

@@ -101,14 +101,14 @@ def options(
 
 
 def _default_limits(mdp: MDP) -> Limits:
-    """Kept on the device, as sending them there takes as long as solving a tiny model."""
-    limits = _KEPT_LIMITS.get(mdp.dtype)
-    if limits is None or limits.rtol.is_deleted() or inputs.is_traced(mdp._valid):
-        limits = Limits(mdp.dtype.type(default_rtol(mdp.dtype)), np.float32(NO_LIMIT))
-        if not inputs.is_traced(mdp._valid):
-            with jax.ensure_compile_time_eval():
-                limits = _KEPT_LIMITS[mdp.dtype] = jax.device_put(limits)
-    return limits
+    limits = Limits(mdp.dtype.type(default_rtol(mdp.dtype)), np.float32(NO_LIMIT))
+    if inputs.is_traced(mdp._valid):
+        return limits
+    # Sending them to the device takes as long as solving a tiny model, so they are kept there.
+    if mdp.dtype not in _KEPT_LIMITS or _KEPT_LIMITS[mdp.dtype].rtol.is_deleted():
+        with jax.ensure_compile_time_eval():
+            _KEPT_LIMITS[mdp.dtype] = jax.device_put(limits)
+    return _KEPT_LIMITS[mdp.dtype]
 
 
 def settle(

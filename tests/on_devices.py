@@ -148,6 +148,33 @@ def successors_by_state():
     assert 0 < exchanged <= reward.size
 
 
+def average_reward_by_state():
+    sharding = NamedSharding(make_mesh(AxisType.Auto), P("x"))
+    transition, reward = map(np.float32, models.reducible(np.random.default_rng(0), 40, 2))
+    mdp = MDP(jax.device_put(transition, sharding), reward, DISCOUNT)
+    solution, exchanged = run(jaxmdp.solve_average, mdp)
+    assert solution.converged
+    assert 0 < exchanged <= 2 * reward.size
+    best = 2.0**-24 * reference.optimum(transition, reward, 1 - 2.0**-24)
+    assert relative_error(solution.gain, best) <= 1e-5
+
+
+def a_traced_discount_of_one_by_state():
+    sharding = NamedSharding(make_mesh(AxisType.Explicit), P("x"))
+    transition, cost = map(np.float32, models.sparse(np.random.default_rng(0), 40, 2, 4))
+    terminal = np.arange(40) % 3 == 0
+    mdp = MDP(jax.device_put(listed(transition, 4), sharding), -cost, DISCOUNT, terminal=terminal)
+
+    def total(mdp, discount):
+        return jaxmdp.solve(mdp.replace(discount=discount)).values.sum()
+
+    (value, slope), exchanged = run(jax.value_and_grad(total, 1), mdp, 1.0)
+    assert 0 < exchanged <= 2 * cost.size
+    ended = transition * ~terminal[:, None, None], -cost * ~terminal[:, None]
+    at_one, nearby = (reference.optimum(*ended, discount).sum() for discount in (1, 1 - 1e-7))
+    assert_allclose([value, slope], [at_one, (at_one - nearby) / 1e-7], rtol=1e-5)
+
+
 def a_gradient_outside_jit_on_explicit_axes():
     (transition,), (reward,) = batch_of(1, 4)
     with jax.set_mesh(make_mesh(AxisType.Explicit)):
@@ -190,4 +217,6 @@ if __name__ == "__main__":
         one_model_and_many_policies_inside_shard_map()
         a_dense_model_by_state()
         successors_by_state()
+        average_reward_by_state()
+        a_traced_discount_of_one_by_state()
         a_gradient_outside_jit_on_explicit_axes()

@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp
 from jaxmdp import MDP, Status, Successors
-from jaxmdp.core import successors
 from jaxmdp.core.scheduling import batching
 from jaxmdp.core.transitions import listed
 from tests import exact, models, reference
@@ -22,7 +21,6 @@ def as_if_large(monkeypatch):
     """Sends small models down the path of large ones. Their sizes must be used by no other test."""
     monkeypatch.setattr(batching, "_MAX_DENSIFIED_STATES", 0)
     monkeypatch.setattr(listed, "MAX_FACTORED_STATES", 0)
-    monkeypatch.setattr(successors, "_CHUNK_ENTRIES", 100)
 
 
 def random_table(rng, shape, size):

@@ -12,6 +12,7 @@ from jaxmdp.core import lanes
 from jaxmdp.core.linear.system import System
 from jaxmdp.core.process import Discounting
 from jaxmdp.core.products import matmul
+from jaxmdp.core.scheduling.gate import if_needed
 
 
 def hitting_probabilities(transition: Any, targets: Any) -> Float[Array, "*batch S"]:
@@ -52,9 +53,9 @@ def _as_targets(transition: Array, targets: Any) -> Bool[Array, "*batch S"]:
 
 def _fates(matrix: Matrix, targets: Bool[Array, "S"]) -> tuple[Array, Array]:
     """The states that may reach a target, and those that may never do so."""
-    reach, recurrent = as_chain(matrix, targets).classes()
-    traps = recurrent & ~targets
-    return lanes.largest(reach & targets[None], 1), lanes.largest(reach & traps[None], 1)
+    chain = as_chain(matrix, targets)
+    may_hit = chain.reaching(targets)
+    return may_hit, chain.reaching(~may_hit)
 
 
 def _steps_until(matrix: Matrix, stops: Bool[Array, "S"]) -> Float[Array, "S"]:
@@ -73,7 +74,11 @@ def _hitting_times(matrix: Matrix, targets: Bool[Array, "S"]) -> Float[Array, "S
 
 
 def _absorption_times(matrix: Matrix) -> Float[Array, "S"]:
-    return _steps_until(matrix, as_chain(matrix).classes()[1])
+    chain = as_chain(matrix)
+    # Most chains that are asked about end in single states, which need no search for classes.
+    leaves = lanes.largest((matrix > 0) & ~jnp.eye(len(matrix), dtype=bool), 1)
+    others = ~chain.reaching(~leaves).all()
+    return _steps_until(matrix, if_needed(others, lambda: chain.classes()[1], ~leaves))
 
 
 def _absorption_probabilities(matrix: Matrix) -> Matrix:

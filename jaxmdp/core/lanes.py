@@ -86,6 +86,19 @@ def weighted_total(array: Array, weights: Array, axis: int) -> Array:
     return functools.reduce(lax.add, map(jnp.multiply, _terms(array, axis), _terms(weights, axis)))
 
 
+def fused_total(array: Array, axis: int) -> Array:
+    """A sum that a CPU takes as it computes the terms. It has no derivative.
+
+    A plain sum goes to a library, for which XLA stores every term first. A pair of sums does not.
+    """
+
+    def in_pairs(array: Array) -> Array:
+        zero, add = jnp.zeros((), array.dtype), functools.partial(jax.tree.map, lax.add)
+        return lax.add(*lax.reduce((array, jnp.zeros_like(array)), (zero, zero), add, (axis,)))
+
+    return lax.platform_dependent(array, cpu=in_pairs, default=lambda array: array.sum(axis))
+
+
 def best(table: Float[Array, "S A L"]) -> Float[Array, "S L"]:
     return largest(table, 1)
 

@@ -4,7 +4,9 @@ import functools
 
 import jax
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float
+
+from jaxmdp.core import lanes
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
@@ -25,3 +27,16 @@ def dot(left: Array, right: Array, axes: tuple[int, int], batch: tuple[int, ...]
 def matmul(left: Array, right: Array) -> Array:
     """`left @ right`, for matrices with the same leading axes."""
     return dot(left, right, (left.ndim - 1, right.ndim - 2), tuple(range(left.ndim - 2)))
+
+
+def times(
+    matrices: Float[Array, "#L M N"], vector: Float[Array, "N #L"], transpose: bool = False
+) -> Float[Array, "M L"]:
+    """Each lane's matrix, or the one that all share, times that lane's vector."""
+    axis = 0 if transpose else 1
+    if len(matrices) > 1:
+        vectors = lanes.widen(vector, len(matrices)).T
+        return lanes.row_major(dot(matrices, vectors, (axis + 1, 1), (0,))).T
+    if vector.shape[1] == 1:
+        return dot(matrices[0], vector[:, 0], (axis, 0))[:, None]
+    return dot(matrices[0], vector, (axis, 0))

@@ -10,13 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxmdp.core import lanes
 from jaxmdp.core.memory import require_room
-from jaxmdp.core.products import dot
 
-# On a CPU, sums over this few successors are quickest written out. Longer ones store their terms,
-# so they go in chunks of this many that stay in the cache, which is three times as fast.
+# On a CPU, sums over this few successors are quickest written out.
 _FEW_SUCCESSORS = 4
-_CHUNK_ENTRIES = 2**17
 _IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -63,6 +61,13 @@ def densified(table: Successors) -> Float[Array, "*batch S A S"]:
     return jnp.zeros(shape, table.dtype).at[index].add(probability, **_IN_RANGE)
 
 
+def targets(transition: Transition) -> Int[Array, "#S #A N"]:
+    """The next state of each outcome of one model."""
+    if isinstance(transition, Successors):
+        return transition.next_state
+    return jnp.arange(transition.shape[-1], dtype=jnp.int32)[None, None]
+
+
 def ahead(table: Successors, values: Float[Array, "S"]) -> Float[Array, "S A K"]:
     """The value of each next state in one model."""
     return values.at[table.next_state].get(**_IN_RANGE)
@@ -88,31 +93,18 @@ def mean_of(
 
     A table that holds only some of the states needs their `own` values.
     """
-    own = values if own is None else own
-    num_states, num_actions, size = table.probability.shape
+    here, size = (values if own is None else own)[:, None, None], table.probability.shape[2]
 
-    def terms(table: Successors, here: Array) -> Array:
-        return table.probability * term(ahead(table, values), here[:, None, None])
+    def terms(table: Successors) -> Array:
+        return table.probability * term(ahead(table, values), here)
 
     def column(place: int) -> Array:
-        return terms(jax.tree.map(lambda x: x[..., place : place + 1], table), own)[..., 0]
+        return terms(jax.tree.map(lambda x: x[..., place : place + 1], table))[..., 0]
 
     if size <= _FEW_SUCCESSORS:
         return functools.reduce(lax.add, map(column, range(size)))
-    chunk = min(num_states, max(1, _CHUNK_ENTRIES // (num_actions * size)))
-
-    def add_chunk(index: Array, means: Array) -> Array:
-        # Slices are clamped, so a short last chunk overlaps the one before it.
-        start = index * chunk
-        part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, chunk), (table, own))
-        total = dot(terms(*part).reshape(-1, size), jnp.ones(size, values.dtype), (1, 0))
-        return lax.dynamic_update_slice_in_dim(means, total.reshape(chunk, -1), start, 0)
-
-    def in_chunks() -> Array:
-        empty = jnp.zeros_like(table.probability[..., 0])
-        return lax.fori_loop(0, -(-num_states // chunk), add_chunk, empty)
-
-    return lax.platform_dependent(cpu=in_chunks, default=lambda: terms(table, own).sum(2))
+    values = lanes.computed_once(values)  # or each outcome would repeat the steps that made them
+    return lanes.fused_total(terms(table), 2)
 
 
 def gathered(table: Successors, flow: Float[Array, "S A K"], size: int = 0) -> Float[Array, "S"]:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmdp.core.iteration.greedy import Maximum
 from jaxmdp.core.linear.implicit import Equation
 from jaxmdp.core.scheduling.batching import over_batch, scheduled
 from jaxmdp.core.structure.long_run import gain_and_bias
@@ -20,7 +19,7 @@ from jaxmdp.solvers import newton, undiscounted
 from jaxmdp.solvers.solution import Reported, Status, certain
 from jaxmdp.summary import summary
 
-_terms = scheduled(unichain.terms)
+_terms = scheduled(unichain.terms, by_state=True)
 
 
 @jax.tree_util.register_dataclass
@@ -108,9 +107,8 @@ def solve_average(mdp: MDP, *, max_iterations: Any = None) -> AverageSolution:
 @jax.jit
 def _solve_batch(mdp: MDP, limits: newton.Limits) -> AverageSolution:
     def one(mdp: MDP) -> AverageSolution:
-        process, always = as_process(mdp), jnp.bool_(True)
-        near = undiscounted.approach(process, Maximum(), always, "auto", limits, None, mdp._valid)
-        found = undiscounted.finish(process, always, limits, near, undiscounted.IF_IT_MIXES)
+        process = as_process(mdp)
+        found = undiscounted.best_on_average(process, limits, mdp._valid)
         gain, bias = gain_and_bias(Equation(process, found.actions), found.long_run.terms)
         valid = found.status != Status.INVALID.value
         blurred = found.blurred & (found.status == Status.CONVERGED.value)

@@ -36,6 +36,11 @@ class Limits(NamedTuple):
     def allowed(self) -> Int[Array, ""]:
         return jnp.minimum(self.iterations, NO_LIMIT).astype(jnp.int32)
 
+    def rtol_if(self, valid: Bool[Array, ""]) -> Float[Array, ""]:
+        """The tolerance, or NaN, which stops a lane at once as `INVALID`."""
+        valid &= (self.rtol >= 0) & (self.iterations >= 1)
+        return lax.stop_gradient(self.rtol) * nan_unless(valid)
+
 
 _KEPT_LIMITS: dict[np.dtype, Limits] = {}
 
@@ -120,22 +125,18 @@ def settle(
     valid: Bool[Array, ""],
 ) -> Optimum:
     """Solves one discounted model, from `warm_start` in rewards. Does no work unless `valid`."""
-    valid &= (process.discounting.leak > 0) & (limits.rtol >= 0) & (limits.iterations >= 1)
+    valid &= process.discounting.leak > 0
     if warm_start is not None:
         valid &= jnp.isfinite(warm_start).all()
-    limit = limits.allowed
-    # A NaN tolerance stops a lane at once.
-    process, greedy, rtol, start = lax.stop_gradient(
-        (process, greedy, limits.rtol * nan_unless(valid), warm_start)
-    )
+    rtol, limit = limits.rtol_if(valid), limits.allowed
+    process, greedy, start = lax.stop_gradient((process, greedy, warm_start))
     finished = (
         None if limits.bar is None else rounds.run(process, greedy, rtol, limit, start, method)
     )
-    optimum = _KERNELS[method](*process, greedy, rtol, limit, start, finished)
-    return optimum._replace(status=jnp.where(valid, optimum.status, Status.INVALID.value))
+    return _KERNELS[method](*process, greedy, rtol, limit, start, finished)
 
 
-def _solve_lanes(
+def solve_lanes(
     transitions: Transitions,
     rewards: Rewards,
     discounting: Discounting,
@@ -204,11 +205,11 @@ def _solve_lanes(
         optimal_actions=optimal,
         error_bound=error_bound,
         iterations=progress.iterations,
-        status=status_of(converged, out_of_time),
+        status=jnp.where(jnp.isnan(rtol), Status.INVALID.value, status_of(converged, out_of_time)),
     )
 
 
 _KERNELS = {
-    method: scheduled(functools.partial(_solve_lanes, method=method), sweeps=True, by_state=True)
+    method: scheduled(functools.partial(solve_lanes, method=method), sweeps=True, by_state=True)
     for method in typing.get_args(Method)
 }

@@ -26,7 +26,7 @@ from jaxmdp.solvers import newton, undiscounted
 from jaxmdp.solvers.priors import as_prior, as_soft_process
 from jaxmdp.solvers.solution import SoftSolution, Status, status_of
 
-_optimise = scheduled(soft_iteration.optimise)
+_optimise = scheduled(soft_iteration.optimise, by_state=True)
 
 
 def solve_soft(
@@ -150,7 +150,7 @@ def _finish(
     """`undiscounted.finish` for the soft maximum, and the log policy."""
     (transition, rewards, discounting), softmax = lax.stop_gradient((process, softmax))
     valid = start.status != Status.INVALID.value
-    steps = undiscounted.steps_left(applies & valid, limits, start)
+    steps = undiscounted.steps_left(applies & valid, limits.allowed, start)
     problem = transition, rewards, discounting.terminal, softmax, start.advantages, steps
     found = if_needed(steps > 0, lambda: _optimise(*problem), SoftOptimum.zeros(rewards.mean))
 

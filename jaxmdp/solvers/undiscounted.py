@@ -3,7 +3,7 @@
 A discounted solve gets close cheaply, and exact steps without discounting finish the job.
 """
 
-from collections.abc import Callable
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,10 +12,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
 from jaxmdp.core.iteration.choice import Method
-from jaxmdp.core.iteration.greedy import Greedy
-from jaxmdp.core.process import Process, default_rtol
+from jaxmdp.core.iteration.greedy import Greedy, Maximum
+from jaxmdp.core.process import Discounting, Process, Rewards, default_rtol
 from jaxmdp.core.scheduling.batching import scheduled
 from jaxmdp.core.scheduling.gate import if_needed, only_if_needed
+from jaxmdp.core.transitions import Transitions
 from jaxmdp.core.undiscounted import bias_iteration, detours
 from jaxmdp.core.undiscounted.expansion import LongRun
 from jaxmdp.core.undiscounted.shortcut import ending, endless
@@ -29,10 +30,9 @@ _LEAK, _LEAK_FOR_SWEEPS = 1e-4, 1e-2
 # The relative accuracy that exact steps can be trusted for, in units of `eps`.
 _ATTAINABLE = 32
 
-# Each criterion compiles only the shortcut that most of its models can take.
-IF_IT_ENDS, IF_IT_MIXES = scheduled(ending.confirm), scheduled(endless.confirm)
-_optimise = scheduled(bias_iteration.optimise)
-_escaping = scheduled(detours.escaping)
+_confirm_ending = scheduled(ending.confirm, by_state=True)
+_optimise = scheduled(bias_iteration.optimise, by_state=True)
+_escaping = scheduled(detours.escaping, by_state=True)
 
 
 class Best(NamedTuple):
@@ -58,14 +58,42 @@ def approach(
     valid: Bool[Array, ""],
 ) -> newton.Optimum:
     """Solves a model at a discount just below 1 if that `applies`, and otherwise at its own."""
-    discounting = process.discounting
     leak = _LEAK if method in ("auto", "policy_iteration") else _LEAK_FOR_SWEEPS
-    nearby = discounting._replace(
+    process = process._replace(discounting=_nearby(process.discounting, applies, leak))
+    return newton.settle(process, greedy, method, limits, warm_start, valid)
+
+
+def _nearby(discounting: Discounting, applies: Array | bool, leak: float) -> Discounting:
+    return discounting._replace(
         discount=jnp.where(applies, 1 - leak, discounting.discount),
         leak=jnp.where(applies, leak, discounting.leak),
     )
-    process = process._replace(discounting=nearby)
-    return newton.settle(process, greedy, method, limits, warm_start, valid)
+
+
+def best_on_average(process: Process, limits: newton.Limits, valid: Bool[Array, ""]) -> Best:
+    """`approach` and `finish`, but with the shortcut for chains that mix, as most then do."""
+    process, limits = lax.stop_gradient((process, limits))
+    start, trial = _approach_and_confirm(*process, limits.rtol_if(valid), limits.allowed)
+    return _after(trial, process, start.status != Status.INVALID.value, limits, start)
+
+
+@functools.partial(scheduled, sweeps=True, by_state=True)
+def _approach_and_confirm(
+    transitions: Transitions,
+    rewards: Rewards,
+    discounting: Discounting,
+    rtol: Float[Array, "L"],
+    limit: Int[Array, "L"],
+    *,
+    num_lanes: int,
+) -> tuple[newton.Optimum, Trial]:
+    """One kernel, so that a CPU brings each model into its cache once."""
+    nearby = transitions, rewards, _nearby(discounting, True, _LEAK), Maximum(), rtol, limit
+    start = newton.solve_lanes(*nearby, None, None, num_lanes=num_lanes, method="auto")
+    start = lanes.stored(lanes.widen(start, num_lanes))
+    steps = steps_left(~jnp.isnan(rtol), limit, start)
+    problem = transitions, rewards, discounting.terminal, start.actions, start.deviation, steps
+    return start, endless.confirm(*problem, num_lanes=num_lanes)
 
 
 def finish(
@@ -73,7 +101,6 @@ def finish(
     applies: Bool[Array, ""],
     limits: newton.Limits,
     start: newton.Optimum,
-    shortcut: Callable[..., Trial] = IF_IT_ENDS,
 ) -> Best:
     """Improves on `start` until it is optimal. Earns zeros, for no work, unless that `applies`."""
     process, limits, start = lax.stop_gradient((process, limits, start))
@@ -83,13 +110,21 @@ def finish(
         long_run, start.actions, none, zero, zero, start.iterations, start.status, none[0, 0]
     )
     wanted = applies & (start.status != Status.INVALID.value)
-    problem = process, wanted, limits, start
-    return if_needed(wanted, lambda: _quickly(shortcut, *problem), skipped)
+
+    def improve() -> Best:
+        (transition, rewards, discounting), steps = (
+            process,
+            steps_left(wanted, limits.allowed, start),
+        )
+        trial = _confirm_ending(transition, rewards, discounting.terminal, start.actions, steps)
+        return _after(trial, process, wanted, limits, start)
+
+    return if_needed(wanted, improve, skipped)
 
 
-def steps_left(wanted: Array, limits: newton.Limits, start: newton.Optimum) -> Int[Array, ""]:
+def steps_left(wanted: Array, limit: Int[Array, "..."], start: newton.Optimum) -> Int[Array, "..."]:
     # Evaluating the last policy is no further backup, so it is never cut.
-    return jnp.where(wanted, jnp.maximum(limits.allowed - start.iterations, 0) + 1, 0)
+    return jnp.where(wanted, jnp.maximum(limit - start.iterations, 0) + 1, 0)
 
 
 def solution(
@@ -110,28 +145,23 @@ def solution(
     return lanes.select(applies, at_one, near).solution(mdp, *tables)
 
 
-def _quickly(
-    shortcut: Callable[..., Trial],
+def _after(
+    trial: Trial,
     process: Process,
     wanted: Bool[Array, ""],
     limits: newton.Limits,
     start: newton.Optimum,
 ) -> Best:
-    """Confirms `start`, or a policy near it. Only members for which that fails go on."""
-    transition, rewards, discounting = process
-    steps = steps_left(wanted, limits, start)
-    trial = shortcut(
-        transition, rewards, discounting.terminal, start.actions, start.deviation, steps
-    )
+    """Takes the policy that a shortcut has confirmed. Only members without one go on."""
     found = trial.verdict
     confirmed = Best(
-        long_run=found.long_run(discounting.terminal),
+        long_run=found.long_run(process.discounting.terminal),
         actions=trial.actions,
         optimal_actions=found.tied,
         gain_bound=found.gain_error,
         bias_bound=found.bias_error,
         iterations=start.iterations + trial.steps - 1,
-        status=jnp.full_like(start.status, Status.CONVERGED.value),
+        status=jnp.where(wanted, Status.CONVERGED.value, start.status),
         blurred=jnp.zeros_like(found.holds),
     )
     needed = wanted & ~(found.holds & (limits.rtol >= default_rtol(limits.rtol.dtype)))
@@ -143,7 +173,7 @@ def _carefully(
     process: Process, wanted: Bool[Array, ""], limits: newton.Limits, start: newton.Optimum
 ) -> Best:
     transition, rewards, discounting = process
-    steps = steps_left(wanted, limits, start)
+    steps = steps_left(wanted, limits.allowed, start)
     found = _optimise(transition, rewards, discounting.terminal, start.actions, steps)
     sure = found.lasting | found.passing
     doubtful = (found.tied & ~sure).any(1)

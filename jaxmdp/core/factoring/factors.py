@@ -13,10 +13,12 @@ from jaxtyping import Array, Float
 
 from jaxmdp.core import lanes
 from jaxmdp.core.process import Discounting
-from jaxmdp.core.products import matmul
+from jaxmdp.core.products import matmul, times
 
 # Wide enough for matrix products to do most of the work.
 _BLOCK_SIZES = (256, 64)
+# Products of 250 states take a CPU half as long again as those of 256.
+_ALIGNMENT = 16
 # At 32 and 64 states a CPU inverts a system 2.4 times as fast as LAPACK factors it, and as fast as
 # it sweeps one that mixes well. At 128 states LAPACK is level, and sweeps are far ahead.
 MAX_ELIMINATED_STATES = 80
@@ -124,32 +126,31 @@ def eliminate(flow: Float[Array, "S S L"], leak: Float[Array, "S L"]) -> Inverse
     return Inverse(_eliminate(flow, leak[:, None], 0, _PIVOTS_LANE_LAST))
 
 
+def block_size(size: int, most: int) -> int:
+    """The size of equal blocks, of about `most` states or fewer, that cover `size` of them."""
+    return _ALIGNMENT * -(-size // (_ALIGNMENT * -(-size // most)))
+
+
 def invert(flow: Float[Array, "L S S"], leak: Float[Array, "L S"]) -> Float[Array, "L S S"]:
     """Inverts systems of any size with no subtraction, large ones a block of states at a time."""
     size = flow.shape[-1]
     if size <= MAX_ELIMINATED_STATES:
         return _eliminate(flow, leak[..., None], 1, _PIVOTS_LANE_FIRST)
-    num_blocks = -(-size // next(block for block in _BLOCK_SIZES if block < size))
-    block = -(-size // num_blocks)
-    padded = num_blocks * block
-    columns = jnp.arange(padded + 1)
+    block = block_size(size, next(block for block in _BLOCK_SIZES if 2 * block < size + 64))
+    extra = (0, -size % block)
+    columns = jnp.arange(size + extra[1])
 
-    def step(k: Array, table: Array) -> Array:
-        start = k * block
-        rows = lax.dynamic_slice_in_dim(table, start, block, 1)
-        inverse = invert(
-            lax.dynamic_slice_in_dim(rows, start, block, 2),
-            jnp.where(columns >= start + block, rows, 0).sum(2),
-        )
-        rows = matmul(inverse, rows)
-        rows = lax.dynamic_update_slice_in_dim(rows, inverse, start, 2)
+    def step(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (table, leak), start = carry, k * block
+        rows, lost = (lax.dynamic_slice_in_dim(x, start, block, 1) for x in carry)
+        onward = times(rows, (columns >= start + block).astype(rows.dtype)[:, None]).T
+        inverse = invert(lax.dynamic_slice_in_dim(rows, start, block, 2), lost + onward)
+        rows = lax.dynamic_update_slice_in_dim(matmul(inverse, rows), inverse, start, 2)
         entering = lax.dynamic_slice_in_dim(table, start, block, 2)
-        table = jnp.where(columns // block == k, 0, table)
-        table += matmul(entering, rows)
-        return lax.dynamic_update_slice_in_dim(table, rows, start, 1)
+        table = jnp.where(columns // block == k, 0, table) + matmul(entering, rows)
+        leak += times(entering, times(inverse, lost.T)).T
+        return lax.dynamic_update_slice_in_dim(table, rows, start, 1), leak
 
-    extra = (0, padded - size)
     flow = jnp.pad(flow, ((0, 0), extra, extra))
     leak = jnp.pad(jnp.broadcast_to(leak, (len(flow), size)), ((0, 0), extra), constant_values=1)
-    table = jnp.concatenate([flow, leak[..., None]], axis=2)
-    return lax.fori_loop(0, num_blocks, step, table)[:, :size, :size]
+    return lax.fori_loop(0, len(columns) // block, step, (flow, leak))[0][:, :size, :size]

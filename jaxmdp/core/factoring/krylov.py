@@ -5,15 +5,12 @@ never fail. So the two take turns, in rounds that double in length, and a Krylov
 if it helps. That costs at most a few times what the better of the two would.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.sparse.linalg import bicgstab
 from jaxtyping import Array, Float
-
-from jaxmdp.core.process import Discounting
-from jaxmdp.core.successors import Successors, gathered, mean_of
 
 # Callers refine, so a solve only has to shrink the residual by this much.
 _REDUCTION = 1e-3
@@ -33,41 +30,6 @@ class Jumps(Protocol):
     def step(self, vector: Array, transpose: bool) -> Array: ...
 
     def multiply(self, vector: Array, transpose: bool) -> Array: ...
-
-
-class _Jumps(NamedTuple):
-    moves: Successors
-    leak: Float[Array, "S"]
-    diagonal: Float[Array, "S"]
-
-    @classmethod
-    def of(cls, chain: Successors, discounting: Discounting) -> "_Jumps":
-        stays = chain.next_state == lax.broadcasted_iota(jnp.int32, chain.next_state.shape, 0)
-        flow = jnp.where(stays, 0, discounting.state_discount[:, None, None] * chain.probability)
-        diagonal = discounting.state_leak + flow.sum((1, 2))
-        moves = Successors(chain.next_state, flow / diagonal[:, None, None])
-        return cls(moves, discounting.state_leak / diagonal, diagonal)
-
-    def step(self, vector: Array, transpose: bool) -> Array:
-        if transpose:
-            return gathered(self.moves, self.moves.probability * vector[:, None, None])
-        return mean_of(self.moves, vector)[:, 0]
-
-    def multiply(self, vector: Array, transpose: bool) -> Array:
-        if transpose:
-            return vector - self.step(vector, transpose)
-        # Differences first, so that a level that neighbours share adds no rounding.
-        return self.leak * vector + mean_of(self.moves, vector, lambda x, y: y - x)[:, 0]
-
-
-def solve(
-    chain: Successors,
-    discounting: Discounting,
-    vector: Float[Array, "S"],
-    transpose: bool,
-    patience: Array | None = None,
-) -> Float[Array, "S"]:
-    return iterate(_Jumps.of(chain, discounting), vector, transpose, patience)
 
 
 def iterate(
@@ -91,12 +53,19 @@ def iterate(
         solution, residual = carry
         return solution + residual, jumps.step(residual, transpose)
 
+    def multiply(vector: Array) -> Array:
+        # `bicgstab` transposes its matrix, and this tells JAX how.
+        sides = (
+            lambda _, x, side=side: jumps.multiply(x, side) for side in (transpose, not transpose)
+        )
+        return lax.custom_linear_solve(lambda x: x, vector, *sides)
+
     def one_round(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         solution, residual, length = carry
         solution, residual = lax.fori_loop(0, length, sweep, (solution, residual))
         scale, left = size(residual), excess(solution, residual)
         correction, _ = bicgstab(
-            lambda x: jumps.multiply(x, transpose),
+            multiply,
             residual / scale,
             tol=0.25 / left,
             maxiter=jnp.where(left > 1, length // _SWEEPS_PER_STEP, 0),

@@ -96,12 +96,11 @@ def _sweep_out(iteration: Iteration, state: Progress, budget: Array) -> Progress
     """
     decay = iteration.bellman.discounting.discount**_SWEEPS_PER_LOOK
 
-    def step(before: Progress) -> tuple[Progress, Array]:
+    def step(before: Progress, _: None) -> tuple[Progress, Array, None]:
         after = iteration.sweep(before, _SWEEPS_PER_LOOK)
         old, new = before.estimate, after.estimate
         still = lanes.centre(new.residual - decay * old.residual)[1] < _STILL * new.span
-        return after, still & series.too_slow(
-            old.span, new.span, new.goal, _SWEEPS_PER_LOOK, budget
-        )
+        slow = series.too_slow(old.span, new.span, new.goal, _SWEEPS_PER_LOOK, budget)
+        return after, still & slow, None
 
     return iteration.until_done_or_slow(step, state, 0)

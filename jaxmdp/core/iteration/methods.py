@@ -6,7 +6,7 @@ equation, so with a soft greedy step the same loops find the soft optimum.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -20,6 +20,7 @@ from jaxmdp.core.iteration.greedy import Greedy, Maximum
 from jaxmdp.core.process import Discounting, Rewards
 from jaxmdp.core.scheduling.stragglers import more_than
 from jaxmdp.core.transitions import Transitions, matrix_free
+from jaxmdp.core.transitions.patching import KeptChain
 
 NO_LIMIT = 2**31 - 2**16
 _SWEEPS_PER_CHECK = 4
@@ -49,10 +50,10 @@ class Iteration(NamedTuple):
     def value_iteration(self, state: Progress, budget: Array | None, spare: int) -> Progress:
         """Sweeps until done, or until more than `budget` further sweeps seem needed."""
 
-        def step(before: Progress) -> tuple[Progress, Array]:
+        def step(before: Progress, _: None) -> tuple[Progress, Array, None]:
             after = self.sweep(before, _SWEEPS_PER_CHECK)
             spans = before.estimate.span, after.estimate.span, after.estimate.goal
-            return after, series.too_slow(*spans, _SWEEPS_PER_CHECK, budget)
+            return after, series.too_slow(*spans, _SWEEPS_PER_CHECK, budget), None
 
         return self.until_done_or_slow(step, state, spare)
 
@@ -64,11 +65,15 @@ class Iteration(NamedTuple):
         first_span = state.estimate.span
         one_policy = state.estimate.q_values.shape[1] == 1
 
-        def step(state: Progress) -> tuple[Progress, Array]:
-            estimate = state.estimate
+        transitions = self.bellman.transitions
+
+        def step(state: Progress, kept: KeptChain | None) -> tuple[Progress, Array, Any]:
+            estimate, policy = state.estimate, state.estimate.policy
             span, goal = estimate.span, estimate.goal
             shrink = 0 if one_policy else jnp.minimum(_PARTIAL_EVALUATION, span / first_span)
-            chain = self.bellman.transitions.under(estimate.policy)
+            chain, kept = (
+                kept.under(transitions, policy) if kept else (transitions.under(policy), None)
+            )
             correction = series.partial_sum(
                 lambda term: discount * chain.expect(term)[:, 0],
                 lanes.centre,
@@ -79,9 +84,11 @@ class Iteration(NamedTuple):
             )
             deviation = estimate.deviation + correction.total + correction.next_term
             state = self._advance(state, deviation)
-            return state, correction.slow | ((budget is not None) & (state.idle > 2))
+            slow = correction.slow | ((budget is not None) & (state.idle > 2))
+            return state, slow, kept
 
-        return self.until_done_or_slow(step, state, spare)
+        kept = None if one_policy else KeptChain.of(transitions, state.estimate.policy)
+        return self.until_done_or_slow(step, state, spare, kept)
 
     def policy_iteration(
         self, state: Progress, lookahead: Array | int | None, spare: int
@@ -133,14 +140,16 @@ class Iteration(NamedTuple):
         return solvable & (estimate.error > estimate.tolerance) & (iterations < self.max_iterations)
 
     def until_done_or_slow(
-        self, step: Callable[[Progress], tuple[Progress, Array]], state: Progress, spare: int
+        self, step: Callable[..., tuple[Any, ...]], state: Progress, spare: int, kept: Any = None
     ) -> Progress:
-        def body(carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
-            state, slow = step(self._bank_if_stalled(carry[0], spare))
-            slow &= state.active
-            return state, more_than(spare, state.active) & ~more_than(spare // 2, slow)
+        """Repeats `state, slow, kept = step(state, kept)`, banking where needed."""
 
-        return lax.while_loop(lambda carry: carry[1], body, (state, state.active.any()))[0]
+        def body(carry: tuple[Progress, Array, Any]) -> tuple[Progress, Array, Any]:
+            state, slow, kept = step(self._bank_if_stalled(carry[0], spare), carry[2])
+            slow &= state.active
+            return state, more_than(spare, state.active) & ~more_than(spare // 2, slow), kept
+
+        return lax.while_loop(lambda carry: carry[1], body, (state, state.active.any(), kept))[0]
 
     def sweep(self, state: Progress, count: Array | int) -> Progress:
         """`count` steps of value iteration, or as many as the limit leaves."""

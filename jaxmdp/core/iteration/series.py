@@ -29,7 +29,7 @@ def direct_solve_cost(transitions: Transitions) -> Int[Array, ""]:
     if matrix_free(transitions):
         return jnp.int32(_MATRIX_FREE_COST)
     if isinstance(transitions, Listed):
-        return jnp.int32(min(transitions.tables.probability.shape[1], _MATRIX_FREE_COST))
+        return jnp.int32(min(transitions.num_states, _MATRIX_FREE_COST))
     if isinstance(transitions, OnChip):
         # Counted high, for the backups between exact steps, which gave the quickest solves.
         return jnp.int32(max(9, transitions.num_terms // 4))

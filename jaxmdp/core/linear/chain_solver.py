@@ -16,7 +16,6 @@ from jaxmdp.core.process import Discounting, Rewards, default_rtol
 from jaxmdp.core.scheduling import stragglers
 from jaxmdp.core.transitions import Transitions
 from jaxmdp.core.transitions.dense import Interleaved, Inverted, Stacked
-from jaxmdp.core.transitions.listed import Listed
 from jaxmdp.core.transitions.split import Split
 
 _MAX_REFINEMENTS = 6
@@ -92,7 +91,7 @@ def _mend_cancellation(
 
 
 class _Problem(NamedTuple):
-    chain: Stacked | Listed | Split
+    chain: Stacked | Split
     discounting: Discounting
     forward: Iteration | None
     transposed: Transposed | None
@@ -108,7 +107,7 @@ class _State(NamedTuple):
 
 
 def _by_iteration(
-    chain: Stacked | Listed | Split,
+    chain: Stacked | Split,
     discounting: Discounting,
     reward: Array | None,
     source: Array | None,

@@ -12,22 +12,28 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
 from jaxmdp.core.process import default_rtol
-from jaxmdp.core.transitions import Transitions
+from jaxmdp.core.transitions import Transitions, matrix_free
 from jaxmdp.core.transitions.dense import OnChip, Stacked
-from jaxmdp.core.transitions.listed import Listed
+from jaxmdp.core.transitions.split import Split
 
-_SWEEPS_PER_CHECK = 2
+_SWEEPS_PER_CHECK, _STEPS_TO_GATHER = 2, 4
 # Converging within this many sweeps also limits how far they can magnify rounding.
 _MAX_SWEEPS = 100
+# After this many sweeps, a span that keeps this share from one check to the next is given up on.
+_PATIENCE, _STUCK = 8, 0.95
 # Noise that fades this far has shrunk by `exp` of the second number along each slow mode, at least.
 _FADED, _SURE_FOLDS = 1e-5, 6
 
 
-def pays(chain: Transitions) -> TypeGuard[Stacked | Listed]:
+def pays(chain: Transitions) -> TypeGuard[Stacked | Split]:
     """Whether sweeps can be much cheaper than inverting the chain."""
-    if isinstance(chain, Listed):
-        return chain.matrix_free
-    return isinstance(chain, Stacked) and not isinstance(chain, OnChip)
+    return matrix_free(chain) or (isinstance(chain, Stacked) and not isinstance(chain, OnChip))
+
+
+def busy_state(chain: Transitions, like: Float[Array, "S L"]) -> Bool[Array, "S L"]:
+    """Marks the state that holds most mass after a few steps, which is almost always recurrent."""
+    mass = lax.fori_loop(0, _STEPS_TO_GATHER, lambda _, x: chain.push(x), jnp.ones_like(like))
+    return lanes.stored(lanes.choices(lanes.best_actions(mass[None]), len(mass))[0])
 
 
 class Faded(NamedTuple):
@@ -48,12 +54,13 @@ def fade(
     rtol: float = 0,
     limit: int = _MAX_SWEEPS,
 ) -> Faded:
-    """Sweeps until the span is at most `goal + rtol * level`, or `limit` sweeps have passed."""
+    """Sweeps until the span is at most `goal + rtol * level`, or is stuck, or `limit` times."""
 
     def centred(state: Faded, vector: Array) -> Faded:
         low, high = lanes.extremes(vector)
         level, span = state.level + (low + high) / 2, high - low
         going = state.going & (span > goal + rtol * level) & (state.sweeps < limit)
+        going &= (state.sweeps < _PATIENCE) | (span < _STUCK * state.span)
         return state._replace(level=level, rest=vector - (low + high) / 2, span=span, going=going)
 
     def sweep(state: Faded) -> Faded:
@@ -86,8 +93,7 @@ def horizon(
 
 def _has_one_class(chain: Stacked, wanted: Array, uniform: Array) -> Bool[Array, "L"]:
     """Whether every start soon gives a busy state about the same probability."""
-    size, inflow = len(uniform), chain.push(uniform)
-    busiest = (jnp.arange(size)[:, None] == inflow.argmax(0)).astype(inflow.dtype)
+    size, busiest = len(uniform), busy_state(chain, uniform).astype(uniform.dtype)
     faded = fade(chain, busiest, jnp.where(wanted, 0, jnp.inf), rtol=0.5)
     # Centring leaves rounding in the level, so one near 0 may belong to a state that is left.
     return wanted & (faded.span <= faded.level / 2) & (faded.level * size > 0.1)

@@ -16,7 +16,7 @@ from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
 from jaxmdp.core.scheduling.batching import scheduled
 from jaxmdp.core.scheduling.sharding import varying_like
 from jaxmdp.core.successors import Transition
-from jaxmdp.core.transitions import Transitions
+from jaxmdp.core.transitions import Transitions, as_dense
 from jaxmdp.core.transitions.one_model import action_weights, arrivals, expectation, mixture
 
 
@@ -103,7 +103,7 @@ _known_visits.defjvp(_known_visits_jvp, symbolic_zeros=True)
 def _invert(
     transitions: Transitions, policy: Array, discounting: Discounting, *, num_lanes: int
 ) -> Float[Array, "S S L"]:
-    return transitions.under(policy).invert(discounting)
+    return as_dense(transitions.under(policy)).invert(discounting)
 
 
 @jax.custom_jvp

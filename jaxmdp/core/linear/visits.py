@@ -15,7 +15,6 @@ from jaxmdp.core.process import Discounting, default_rtol, rounding_factor
 from jaxmdp.core.scheduling.stragglers import more_than
 from jaxmdp.core.transitions import matrix_free
 from jaxmdp.core.transitions.dense import Stacked
-from jaxmdp.core.transitions.listed import Listed
 from jaxmdp.core.transitions.split import Split
 
 # Errors die out in a chain that forgets its start within this many sweeps, and need no refinement.
@@ -47,7 +46,7 @@ def _mass(vector: Float[Array, "S L"]) -> Float[Array, "L"]:
 
 
 class Transposed(NamedTuple):
-    chain: Stacked | Listed | Split
+    chain: Stacked | Split
     discounting: Discounting
     source: Float[Array, "S L"]
 

@@ -18,10 +18,18 @@ from jaxtyping import Array, Float
 
 from jaxmdp.core import lanes
 from jaxmdp.core.factoring.factors import MAX_ELIMINATED_STATES
+from jaxmdp.core.factoring.tiles import MIN_STATES_FOR_SPEED
 from jaxmdp.core.scheduling import sharding
 from jaxmdp.core.successors import Successors, Transition, densified
 from jaxmdp.core.transitions import Transitions
-from jaxmdp.core.transitions.dense import Interleaved, Inverted, OnChip, Stacked, as_rows
+from jaxmdp.core.transitions.dense import (
+    Eliminated,
+    Interleaved,
+    Inverted,
+    OnChip,
+    Stacked,
+    as_rows,
+)
 from jaxmdp.core.transitions.listed import MAX_FACTORED_STATES, Listed
 from jaxmdp.core.transitions.split import Part, Split
 
@@ -53,7 +61,8 @@ def cpu_plan(size: int, rows: Float[Array, "#B S*A S"]) -> Plan:
     if num_states <= lanes.SHORT_AXIS:
         vectors = min(max(1, in_cache // _VECTOR_WIDTH), _MAX_VECTORS)
         return Plan(min(size, vectors * _VECTOR_WIDTH), Interleaved)
-    layout = Inverted if num_states <= MAX_ELIMINATED_STATES else Stacked
+    layout = Eliminated if num_states >= MIN_STATES_FOR_SPEED else Stacked
+    layout = Inverted if num_states <= MAX_ELIMINATED_STATES else layout
     if num_matrices == 1:
         chains = _CPU_SHARED_GROUP_BYTES // (num_states**2 * rows.dtype.itemsize)
         return Plan(max(1, min(size, chains, _CPU_SHARED_GROUP)), layout)

@@ -15,8 +15,10 @@ from jaxmdp.core.scheduling.sharding import varying_like
 
 T = TypeVar("T")
 
-# Gathered members run in at most this many rounds, of at least this many members.
+# On a GPU, gathered members run in at most this many rounds, of at least this many members.
 _ROUNDS, _MIN_WIDTH = 16, 32
+# A CPU takes about one of its groups at a time, so that few members cost little.
+_CPU_ROUND_BYTES = 2**20
 
 
 @custom_vmap
@@ -49,6 +51,14 @@ def if_needed(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -
     return lax.cond(for_any_member(needed), choose, lambda: otherwise)
 
 
+def _round_width(size: int, arguments: Any) -> int:
+    width = max(-(-size // _ROUNDS), _MIN_WIDTH)
+    if jax.default_backend() != "cpu" or size <= _MIN_WIDTH:
+        return width
+    total = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arguments))
+    return max(1, min(width, _CPU_ROUND_BYTES * size // total))
+
+
 def only_if_needed(function: Callable[..., T]) -> Callable[[Array, Any, T], T]:
     """Makes `(needed, arguments, otherwise)` into `function(*arguments)` if `needed`.
 
@@ -63,7 +73,8 @@ def only_if_needed(function: Callable[..., T]) -> Callable[[Array, Any, T], T]:
     @run.def_vmap
     def run_mapped(size: int, mapped: Any, needed: Array, arguments: Any, otherwise: T) -> Any:
         all_mapped = jax.tree.map(lambda _: True, otherwise)
-        if size <= _MIN_WIDTH:
+        width = _round_width(size, arguments)
+        if size <= width:
             axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
             return jax.vmap(in_place, axes)(needed, arguments, otherwise), all_mapped
 
@@ -71,7 +82,6 @@ def only_if_needed(function: Callable[..., T]) -> Callable[[Array, Any, T], T]:
             return leaf if is_mapped else jnp.broadcast_to(leaf, (size, *leaf.shape))
 
         needed, results = jax.tree.map(spread, (needed, otherwise), (mapped[0], mapped[2]))
-        width = max(-(-size // _ROUNDS), _MIN_WIDTH)
         wanted = for_any_member(needed)
         (order,) = jnp.nonzero(wanted, size=size + width, fill_value=size)
 

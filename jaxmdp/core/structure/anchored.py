@@ -13,13 +13,10 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmdp.core import lanes
 from jaxmdp.core.factoring.factors import Inverse
-from jaxmdp.core.process import Discounting
-from jaxmdp.core.structure import graph, sparse
+from jaxmdp.core.structure import graph, sparse, stopped
 from jaxmdp.core.structure.sparse import SparseStructure
-from jaxmdp.core.transitions import Transitions
+from jaxmdp.core.transitions import Transitions, as_dense, matrix_free
 from jaxmdp.core.transitions.dense import Interleaved, Stacked
-from jaxmdp.core.transitions.listed import Listed
-from jaxmdp.core.transitions.split import Split
 
 # Rounding in `H` grows with the time between visits to an anchor. One that is this much rarer
 # than another state of its class is replaced.
@@ -32,11 +29,10 @@ Matrix = Inverse | Stacked
 
 def dense(chain: Transitions, terminal: Bool[Array, "S L"]) -> Float[Array, "S S L"]:
     """A chain's matrix."""
-    assert not isinstance(chain, Split)
-    if isinstance(chain, Interleaved):
-        entries = chain.tables[:, 0]
-    else:
-        entries = jnp.moveaxis(chain.matrix() if isinstance(chain, Listed) else chain.rows, 0, -1)
+    chain = as_dense(chain)
+    entries = (
+        chain.tables[:, 0] if isinstance(chain, Interleaved) else jnp.moveaxis(chain.rows, 0, -1)
+    )
     stay = jnp.eye(len(terminal), dtype=entries.dtype)[..., None]
     return jnp.where(terminal[:, None], stay, entries)
 
@@ -51,11 +47,6 @@ def _times(matrix: Matrix, vector: Float[Array, "S L"], transpose: bool = False)
     if isinstance(matrix, Inverse):
         return matrix.solve(vector, transpose)
     return matrix.push(vector) if transpose else matrix.expect(vector)[:, 0]
-
-
-def _safety_leak(dtype: jnp.dtype) -> float:
-    """A leak that keeps visits from overflowing, and shows only after 1e21 steps in float32."""
-    return float(jnp.finfo(dtype).tiny) ** 0.75
 
 
 class Structure(NamedTuple):
@@ -108,8 +99,7 @@ class Structure(NamedTuple):
 
     def out_of_range(self) -> Bool[Array, "S L"]:
         """The states that take more steps to reach an anchor than the float type can count."""
-        steps = self.steps()
-        return ~(steps * _safety_leak(steps.dtype) < jnp.finfo(steps.dtype).eps)
+        return stopped.too_long(self.steps())
 
 
 def _class_totals(absorption: Matrix, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
@@ -124,19 +114,19 @@ def _class_totals(absorption: Matrix, mass: Float[Array, "S L"]) -> Float[Array,
 
 
 def analyse(chain: Transitions, terminal: Bool[Array, "S L"]) -> Structure | SparseStructure:
-    if isinstance(chain, Listed) and chain.matrix_free:
+    if matrix_free(chain):
         return sparse.analyse(chain, terminal)
+    chain = as_dense(chain)
     matrix = dense(chain, terminal)
     reach = lanes.stored(graph.closure(matrix > 0))
     recurrent = lanes.stored(graph.recurrent(reach))
-    one = jnp.ones(1, matrix.dtype)
-    leak = one * _safety_leak(one.dtype)
+    leak = stopped.safety_leak(matrix.dtype)
 
     def anchor_at_busiest(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         *_, traffic, attempts = carry
         anchors = lanes.stored(graph.leaders(reach, recurrent, traffic))
-        visits = chain.invert(Discounting(one, leak, anchors))
-        departures = lanes.weighted_total(matrix, anchors.astype(one.dtype)[:, None], 0)
+        visits = chain.invert(stopped.at(anchors, matrix.dtype))
+        departures = lanes.weighted_total(matrix, anchors.astype(matrix.dtype)[:, None], 0)
         per_return = lanes.weighted_total(visits, departures[:, None], 0)
         return anchors, visits, per_return, attempts + 1
 

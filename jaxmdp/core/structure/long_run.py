@@ -16,12 +16,14 @@ from jaxmdp.core.process import Discounting
 from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
 from jaxmdp.core.scheduling.batching import scheduled
 from jaxmdp.core.scheduling.sharding import varying_like
-from jaxmdp.core.structure import graph, propagation, reduction
+from jaxmdp.core.structure import graph, propagation, reduction, stopped
 from jaxmdp.core.structure.anchored import analyse, dense
 from jaxmdp.core.successors import Transition
-from jaxmdp.core.transitions import Transitions
+from jaxmdp.core.transitions import Transitions, matrix_free
 from jaxmdp.core.transitions.dense import Stacked
-from jaxmdp.core.transitions.listed import Listed
+
+# A closure takes about as long as this many passes, and is not slowed by long paths.
+_MAX_PASSES = 64
 
 
 class Chain(NamedTuple):
@@ -43,6 +45,10 @@ class Chain(NamedTuple):
         """Which states can be reached from those in `start`, and which recur."""
         return _reached(*lax.stop_gradient(self), start)
 
+    def reaching(self, goal: Bool[Array, "S"]) -> Bool[Array, "S"]:
+        """Which states can reach one in `goal`, or are in it."""
+        return _reaching(*lax.stop_gradient(self), goal)
+
     def step(self, vector: Float[Array, "S"], transpose: bool = False) -> Float[Array, "S"]:
         """`P @ vector`."""
         one = jnp.ones((), vector.dtype)
@@ -53,13 +59,23 @@ class Chain(NamedTuple):
         """`start @ P*`: the long-run share of time in each state."""
         return keeping_rule(_distribution)(self, start)
 
-    def total(self, vector: Float[Array, "S"], transpose: bool = False) -> Float[Array, "S"]:
+    def total(self, vector: Float[Array, "S"]) -> Float[Array, "S"]:
         """`(I - P)^-1 @ vector` on the states that are not terminal, and 0 on the others.
 
         Every state must be able to reach a terminal one.
         """
-        total = self.expand(jnp.where(self.terminal, 0, vector)[None], transpose)[0]
-        return jnp.where(self.terminal, 0, total)
+        held = lax.stop_gradient(self)
+
+        def live(vector: Array) -> Array:
+            return jnp.where(self.terminal, 0, vector)
+
+        total = lax.custom_linear_solve(
+            lambda x: x - live(self.step(x)),
+            varying_like(live(vector), self),
+            lambda _, b: _TOTALS[False](*held, b),
+            lambda _, b: _TOTALS[True](*held, b),
+        )
+        return live(total)
 
     def expand(self, sources: Float[Array, "N S"], transpose: bool = False) -> Float[Array, "N S"]:
         """Solves `x[n - 1] + (I - P) @ x[n] = sources[n]`, where `x[-1] = 0 = P* @ x[N - 1]`.
@@ -89,16 +105,51 @@ def _classes(
     return reach, graph.recurrent(reach)
 
 
-@scheduled
+@functools.partial(scheduled, by_state=True)
 def _reached(
     transitions: Transitions, policy: Array, terminal: Array, start: Array, *, num_lanes: int
 ) -> tuple[Array, Array]:
     chain = transitions.under(policy)
-    if isinstance(chain, Listed) and chain.matrix_free:
-        moves = propagation.moves(chain, terminal)
-        return propagation.reached(moves, start)[0], propagation.classes(moves).recurrent
+    if matrix_free(chain):
+        moves = chain.moves(terminal)
+        recurrent = propagation.classes(moves, len(start)).recurrent
+        return propagation.reached(moves, start)[0], recurrent
     reach = graph.closure(dense(chain, terminal) > 0)
     return lanes.largest(reach & start[:, None], 0), graph.recurrent(reach)
+
+
+@scheduled
+def _reaching(
+    transitions: Transitions, policy: Array, terminal: Array, goal: Array, *, num_lanes: int
+) -> Bool[Array, "S L"]:
+    chain, dtype = transitions.under(policy), jax.tree.leaves(transitions)[-1].dtype
+
+    def grow(found: Array) -> Array:
+        return found | (~terminal & (chain.expect(found.astype(dtype))[:, 0] > 0))
+
+    def by_closure(_: Array) -> Array:
+        return lanes.largest(graph.closure(dense(chain, terminal) > 0) & found[None], 1)
+
+    found, passes = propagation.fixed_point(grow, lanes.widen(goal, num_lanes), _MAX_PASSES)
+    return (
+        found if len(goal) < _MAX_PASSES else lanes.when(passes == _MAX_PASSES, by_closure, found)
+    )
+
+
+def _total(
+    transitions: Transitions,
+    policy: Array,
+    terminal: Bool[Array, "S L"],
+    vector: Float[Array, "S L"],
+    *,
+    num_lanes: int,
+    transpose: bool,
+) -> Float[Array, "S L"]:
+    vector = lanes.widen(vector, num_lanes)
+    return stopped.total(transitions.under(policy), terminal, vector, transpose)
+
+
+_TOTALS = [scheduled(functools.partial(_total, transpose=flag)) for flag in (False, True)]
 
 
 def _expand(
@@ -122,7 +173,9 @@ def _expand(
     return jnp.where(structure.out_of_range().any(0), jnp.nan, terms)
 
 
-EXPANSIONS = [scheduled(functools.partial(_expand, transpose=flag)) for flag in (False, True)]
+EXPANSIONS = [
+    scheduled(functools.partial(_expand, transpose=flag), by_state=True) for flag in (False, True)
+]
 
 
 @scheduled
@@ -139,9 +192,11 @@ def _limit_from(
         return jnp.where(lost, jnp.nan, structure.limit(start, transpose=True))
 
     def exactly(_: Array) -> Array:
-        if not reduction.pays(chain, len(start)):
-            return directly(start)
-        shares, holds = reduction.settle(dense(chain, terminal), start)
+        if reduction.pays(chain, len(start)):
+            shares, holds = reduction.settle(dense(chain, terminal), start)
+        else:
+            shares, holds = stopped.stationary(chain, start)
+            shares, holds = shares * lanes.total(start, 0), holds & ~terminal.any(0)
         return lanes.when(~holds, directly, shares)
 
     if not (mixing.pays(chain) and isinstance(chain, Stacked)):

@@ -18,8 +18,7 @@ from jaxmdp.core import lanes
 from jaxmdp.core.factoring import krylov
 from jaxmdp.core.process import Discounting
 from jaxmdp.core.structure import propagation
-from jaxmdp.core.successors import Successors
-from jaxmdp.core.transitions.listed import Listed
+from jaxmdp.core.transitions.split import MatrixFree, Split
 
 # Refined solves and exact totals round no worse than a plain sum of this many terms.
 _EQUIVALENT_TERMS = 1024
@@ -69,7 +68,7 @@ def _class_totals(names: Int[Array, "S L"], mass: Float[Array, "S L"]) -> Float[
 
 
 class _Solver(NamedTuple):
-    moves: Listed
+    moves: Split
     patience: Int[Array, "1"]
     horizon: Float[Array, "L"] | None  # the most steps to an anchor, once known
 
@@ -80,7 +79,8 @@ class _Solver(NamedTuple):
     @functools.partial(jax.jit, static_argnums=3)
     def until(self, stop: Bool[Array, "S L"], vector: Array, transpose: bool) -> Array:
         """The expected sum of `vector` over the states visited before `stop`."""
-        info, one = jnp.finfo(vector.dtype), jnp.ones((), vector.dtype)
+        info, one = jnp.finfo(vector.dtype), jnp.ones(1, vector.dtype)
+        roughly = MatrixFree(self.moves, Discounting(one, 0 * one, stop), self.patience)
 
         def size(vector: Array) -> Float[Array, "L"]:
             return jnp.abs(vector).sum(0) if transpose else jnp.abs(vector).max(0)
@@ -90,13 +90,9 @@ class _Solver(NamedTuple):
             scale = 1 if self.horizon is None else size(total) / self.horizon
             return size(residual) - jnp.maximum(info.eps * scale, info.tiny / info.eps)
 
-        def roughly(table: Successors, stop: Array, vector: Array, patience: Array) -> Array:
-            return krylov.solve(table, Discounting(one, 0 * one, stop), vector, transpose, patience)
-
         def correct(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             total, residual, going, smallest, stalls = carry
-            wanted = jnp.where(going, residual, 0)
-            correction = self.moves.each_lane(roughly, stop, wanted, self.patience)
+            correction = roughly.solve(jnp.where(going, residual, 0), transpose)
             correction = jnp.where(stop, 0, correction)
             total += correction
             left = jnp.where(stop, 0, residual + self.change(correction, transpose))
@@ -205,10 +201,10 @@ class SparseStructure(NamedTuple):
         return jnp.isnan(self.time + self.stationary)
 
 
-def analyse(chain: Listed, terminal: Bool[Array, "S L"]) -> SparseStructure:
-    moves = lanes.stored(propagation.moves(chain, terminal))
-    recurrent, names, several, depth = propagation.classes(moves)
-    one = jnp.ones(1, moves.tables.dtype)
+def analyse(chain: Split, terminal: Bool[Array, "S L"]) -> SparseStructure:
+    moves = lanes.stored(chain.moves(terminal))
+    recurrent, names, several, depth = propagation.classes(moves, len(terminal))
+    one = jnp.ones(1, moves.dtype)
     patience = _MIN_SWEEPS + _SWEEPS_PER_DEPTH * jnp.minimum(depth, krylov.LAST_ROUND)
     solver = _Solver(moves, jnp.minimum(patience, krylov.LAST_ROUND)[None], None)
 

@@ -6,20 +6,21 @@ calls the functions of `one_model`.
 
 from typing import TypeGuard
 
-from jaxmdp.core.transitions.dense import Interleaved, Inverted, Stacked
+from jaxmdp.core.transitions.dense import Interleaved, Stacked
 from jaxmdp.core.transitions.listed import Listed
 from jaxmdp.core.transitions.split import Split
 
-Transitions = Stacked | Interleaved | Listed | Split
+Transitions = Stacked | Interleaved | Split
 
 
-def matrix_free(transitions: Transitions) -> bool:
+def matrix_free(transitions: Transitions) -> TypeGuard[Split]:
     """Whether chains are too large for a matrix, so that each use of their factors iterates."""
-    if isinstance(transitions, Listed):
-        return transitions.matrix_free
-    return isinstance(transitions, Split)
+    return isinstance(transitions, Split) and transitions.matrix_free
 
 
-def inverts(transitions: Transitions) -> TypeGuard[Interleaved | Inverted]:
-    """Whether a chain's factors are its inverse, with every entry accurate."""
-    return isinstance(transitions, Interleaved | Inverted)
+def as_dense(chain: Transitions) -> Stacked | Interleaved:
+    """A chain in a layout that has its whole matrix. One that is sharded by state has none."""
+    if isinstance(chain, Listed):
+        return chain.stacked()
+    assert not isinstance(chain, Split)
+    return chain

@@ -9,9 +9,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmdp.core import lanes
-from jaxmdp.core.factoring import factors
+from jaxmdp.core.factoring import factors, tiles
 from jaxmdp.core.process import Discounting
-from jaxmdp.core.products import dot
+from jaxmdp.core.products import dot, times
 from jaxmdp.core.transitions import flows
 from jaxmdp.core.transitions.lane_first import LaneFirst
 
@@ -40,15 +40,6 @@ class Stacked(LaneFirst):
     def _tables(self) -> Float[Array, "L S A S"]:
         return self.rows.reshape(len(self.rows), *self._shape, -1)
 
-    def _times(self, vector: Float[Array, "S L"], axis: int) -> Array:
-        """Contracts one axis of each lane's matrix with that lane's vector."""
-        if not self.shared:
-            vectors = lanes.widen(vector, len(self.rows)).T
-            return lanes.row_major(dot(self.rows, vectors, (axis + 1, 1), (0,))).T
-        if vector.shape[1] == 1:
-            return dot(self.rows[0], vector[:, 0], (axis, 0))[:, None]
-        return dot(self.rows[0], vector, (axis, 0))
-
     def _each_state(self, vectors: Float[Array, "L S N"], axis: int) -> Float[Array, "L S M"]:
         """Contracts one axis of each state's `[A, S]` table with a vector for that state."""
         if self.shared and len(vectors) > 1:
@@ -59,7 +50,7 @@ class Stacked(LaneFirst):
     def expect(self, values: Float[Array, "S L"]) -> Float[Array, "S A L"]:
         """The mean of `values` at the next state."""
         if self.shared:
-            return self._times(values, 1).reshape(*self._shape, -1)
+            return times(self.rows, values).reshape(*self._shape, -1)
         # Left to itself, XLA would transpose all the rows on a GPU and not just the result.
         vectors = lanes.widen(values, len(self.rows)).T
         return jnp.moveaxis(lanes.row_major(dot(self._tables, vectors, (3, 1), (0,))), 0, -1)
@@ -96,7 +87,7 @@ class Stacked(LaneFirst):
 
     def push(self, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
         """Where a chain moves `mass` in one step."""
-        return self._times(mass, 0)
+        return times(self.rows, mass, transpose=True)
 
     def net_inflow(self, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
         """`push(mass) - mass`, with rounding that neither creates nor destroys mass."""
@@ -108,6 +99,12 @@ class Stacked(LaneFirst):
         """Factors a chain's `I - discount * P`."""
         return factors.decompose(*factors.flow_and_leak(self.rows, discounting))
 
+    def eliminate(self, discounting: Discounting) -> factors.Factors:
+        """`factor` without subtraction, for solutions that need neither a leak nor refining."""
+        if self.num_terms < tiles.MIN_STATES:
+            return _StackedInverse(Stacked(self._inverse(discounting)))
+        return tiles.decompose(*factors.flow_and_leak(self.rows, discounting))
+
     def invert(self, discounting: Discounting) -> Float[Array, "S S L"]:
         """Inverts a chain's `I - discount * P`."""
         return jnp.moveaxis(self._inverse(discounting), 0, -1)
@@ -118,11 +115,17 @@ class Stacked(LaneFirst):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Inverted(Stacked):
-    """Models whose chains are so small that an accurate inverse is the quickest factorisation."""
+class Eliminated(Stacked):
+    """Models whose chains are factored soonest without subtraction, and so accurately."""
 
-    def factor(self, discounting: Discounting) -> "_StackedInverse":
-        return _StackedInverse(Stacked(self._inverse(discounting)))
+    def factor(self, discounting: Discounting) -> factors.Factors:
+        return self.eliminate(discounting)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Inverted(Eliminated):
+    """Models whose chains are so small that an inverse takes no longer than sweeps."""
 
 
 @jax.tree_util.register_dataclass
@@ -186,12 +189,14 @@ class Interleaved:
     def push(self, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
         return lanes.weighted_total(self.tables[:, 0], lanes.stored(mass)[:, None], 0)
 
-    def factor(self, discounting: Discounting) -> factors.Inverse:
+    def eliminate(self, discounting: Discounting) -> factors.Inverse:
         flow = discounting.state_discount[:, None] * self.tables[:, 0]
         return factors.eliminate(flow, discounting.state_leak)
 
+    factor = eliminate
+
     def invert(self, discounting: Discounting) -> Float[Array, "S S L"]:
-        return self.factor(discounting).matrix
+        return self.eliminate(discounting).matrix
 
     def take(self, chosen: Int[Array, "K"]) -> Self:
         return type(self)(lanes.take(self.tables, chosen))

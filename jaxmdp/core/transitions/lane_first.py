@@ -23,8 +23,16 @@ class LaneFirst:
         return jnp.moveaxis(array, -1, 0)
 
     @property
+    def num_lanes(self) -> int:
+        return max(map(len, jax.tree.leaves(self)))
+
+    @property
     def shared(self) -> bool:
-        return all(len(leaf) == 1 for leaf in jax.tree.leaves(self))
+        return self.num_lanes == 1
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return jax.tree.leaves(self)[-1].dtype
 
     def take(self, chosen: Int[Array, "K"]) -> Self:
         """The `chosen` lanes."""

@@ -25,4 +25,4 @@ def of(transitions: Stacked, used: Bool[Array, "S A L"]) -> tuple[Listed, Bool[A
     found = lax.top_k(lax.collapse(transitions.rows, 0, 2), LENGTH + 1)
     probability, next_state = (x.reshape(-1, *used.shape[:2], LENGTH + 1) for x in found)
     fits = (probability[..., -1] == 0) | ~jnp.moveaxis(used, -1, 0)
-    return Listed(Successors(next_state[..., :-1], probability[..., :-1])), fits.all()
+    return Listed.of(Successors(next_state[..., :-1], probability[..., :-1])), fits.all()

@@ -12,10 +12,11 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes, successors
 from jaxmdp.core.factoring import krylov
+from jaxmdp.core.factoring.factors import Factors
 from jaxmdp.core.process import Discounting
 from jaxmdp.core.products import dot
 from jaxmdp.core.successors import Successors, Transition, probabilities
@@ -26,7 +27,10 @@ from jaxmdp.core.transitions.lane_first import LaneFirst
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """The rows of one model for the `R` states that this device holds, along some mesh `axes`."""
+    """The rows of one model for the `R` states that this device holds, along some mesh `axes`.
+
+    With no axes, it holds them all.
+    """
 
     table: Transition
     axes: tuple[str, ...] = dataclasses.field(metadata={"static": True})
@@ -39,11 +43,13 @@ class Part:
         return Part(successors.reweighted(self.table, rows), self.axes)
 
     def own(self, table: Float[Array, "S ..."]) -> Float[Array, "R ..."]:
+        if not self.axes:
+            return table
         size = len(self.rows)
         return lax.dynamic_slice_in_dim(table, lax.axis_index(self.axes) * size, size)
 
     def whole(self, table: Float[Array, "R ..."]) -> Float[Array, "S ..."]:
-        return lax.all_gather(table, self.axes, tiled=True)
+        return lax.all_gather(table, self.axes, tiled=True) if self.axes else table
 
     def expect(self, values: Float[Array, "S"]) -> Float[Array, "S A"]:
         if isinstance(self.table, Successors):
@@ -78,6 +84,8 @@ class Part:
     def arriving(self, flow: Float[Array, "R 1 N"]) -> Float[Array, "S"]:
         if not isinstance(self.table, Successors):
             return lax.psum(flow.sum((0, 1)), self.axes)
+        if not self.axes:
+            return successors.gathered(self.table, flow)
         num_states = len(flow) * lax.axis_size(self.axes)
         return lax.psum(successors.gathered(self.table, flow, num_states), self.axes)
 
@@ -89,15 +97,27 @@ class Part:
             return self.arriving(self.flows(mass))
         return lax.psum(dot(self.table[:, 0], self.own(mass), (0, 0)), self.axes)
 
-    def solve(self, discounting: Discounting, vector: Array, transpose: bool) -> Float[Array, "S"]:
-        states = jnp.arange(len(vector), dtype=jnp.int32)
-        targets = self.table.next_state if isinstance(self.table, Successors) else states
-        stays = targets == self.own(states)[:, None, None]
-        flow = jnp.where(stays, 0, self.flows(discounting.state_discount))
+    def moves(self, weights: Float[Array, "S"]) -> "Part":
+        """A chain without its self-loops, and with each row multiplied by its weight."""
+        states = jnp.arange(len(weights), dtype=jnp.int32)
+        stays = successors.targets(self.table) == self.own(states)[:, None, None]
+        weights = self.own(weights)[:, None, None]
+        return self.with_rows(jnp.where(stays | (weights == 0), 0, self.rows * weights))
+
+    def highest(self, labels: Array) -> Array:
+        """The highest of the `labels` of each state and those that a chain can move it to."""
+        here, there = self.own(labels), successors.of_outcomes(self.table, labels)
+        seen = jnp.where(self.rows > 0, there, here[:, None, None])
+        return self.whole(jnp.maximum(here, lanes.largest(seen[:, 0], 1)))
+
+    def solve(
+        self, discounting: Discounting, vector: Array, patience: Array | None, transpose: bool
+    ) -> Float[Array, "S"]:
+        flow = self.moves(discounting.state_discount).rows
         diagonal = discounting.state_leak + self.whole(flow.sum((1, 2)))
         moves = self.with_rows(flow / self.own(diagonal)[:, None, None])
         jumps = _Jumps(moves, discounting.state_leak / diagonal, diagonal)
-        return krylov.iterate(jumps, vector, transpose)
+        return krylov.iterate(jumps, vector, transpose, patience)
 
 
 class _Jumps(NamedTuple):
@@ -111,6 +131,7 @@ class _Jumps(NamedTuple):
     def multiply(self, vector: Array, transpose: bool) -> Array:
         if transpose:
             return vector - self.moves.push(vector)
+        # Differences first, so that a level that neighbours share adds no rounding.
         return self.leak * vector - self.moves.change(vector)[:, 0]
 
 
@@ -124,6 +145,10 @@ class Split(LaneFirst):
     @property
     def num_terms(self) -> int:
         return self.parts.rows.shape[3]
+
+    @property
+    def matrix_free(self) -> bool:
+        return True
 
     def expect(self, values: Float[Array, "S L"]) -> Float[Array, "S A L"]:
         return lanes.each(Part.expect, self.parts, values)
@@ -148,17 +173,28 @@ class Split(LaneFirst):
             functools.partial(lanes.each, Part.balance, self.parts),
         )
 
-    def factor(self, discounting: Discounting) -> "_MatrixFree":
-        return _MatrixFree(self.parts, discounting)
+    def moves(self, terminal: Bool[Array, "S L"]) -> Self:
+        """A chain without its self-loops, and with nothing leaving a terminal state."""
 
-    def invert(self, discounting: Discounting) -> Float[Array, "S S L"]:
-        raise NotImplementedError("A kernel that inverts chains cannot be scheduled by state.")
+        def rows(part: Part, terminal: Array) -> Array:
+            return part.moves((~terminal).astype(self.dtype)).rows
+
+        return type(self)(self.parts.with_rows(lanes.each(rows, self.parts, terminal, out_axes=0)))
+
+    def highest(self, labels: Array) -> Array:
+        return lanes.each(Part.highest, self.parts, labels)
+
+    def factor(self, discounting: Discounting) -> Factors:
+        return MatrixFree(self, discounting)
 
 
-class _MatrixFree(NamedTuple):
-    parts: Part
+class MatrixFree(NamedTuple):
+    """Stands in for a chain's factors. `patience` is as for `krylov.iterate`."""
+
+    chain: Split
     discounting: Discounting
+    patience: Int[Array, "1"] | None = None
 
     def solve(self, vector: Float[Array, "S L"], transpose: bool = False) -> Float[Array, "S L"]:
         solve = functools.partial(Part.solve, transpose=transpose)
-        return lanes.each(solve, self.parts, self.discounting, vector)
+        return lanes.each(solve, self.chain.parts, self.discounting, vector, self.patience)

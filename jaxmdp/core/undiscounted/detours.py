@@ -14,8 +14,8 @@ from jaxmdp.core.products import matmul
 from jaxmdp.core.structure import graph
 from jaxmdp.core.structure.anchored import dense
 from jaxmdp.core.structure.propagation import fixed_point
-from jaxmdp.core.transitions import Transitions
-from jaxmdp.core.transitions.listed import Listed
+from jaxmdp.core.transitions import Transitions, matrix_free
+from jaxmdp.core.transitions.split import Split
 
 # A large table is searched for one state at a time, until this many entries have been read.
 _SEARCH_ENTRIES = 2**30
@@ -37,7 +37,7 @@ def escaping(
     tied, lasting = lanes.widen((tied, lasting), num_lanes)
 
     def search(_: Array) -> Array:
-        if isinstance(transitions, Listed) and transitions.matrix_free:
+        if matrix_free(transitions):
             return _state_by_state(transitions, terminal, tied, lasting, doubtful)
         return _all_at_once(transitions, terminal, tied, lasting)
 
@@ -81,14 +81,14 @@ def _all_at_once(transitions: Transitions, terminal: Array, tied: Array, lasting
 
 
 def _state_by_state(
-    transitions: Listed, terminal: Array, tied: Array, lasting: Array, doubtful: Array
+    transitions: Split, terminal: Array, tied: Array, lasting: Array, doubtful: Array
 ) -> Bool[Array, "S A L"]:
     """`escaping` with no matrix. States that the search has no time for get no action."""
     states = lax.broadcasted_iota(jnp.int32, (len(tied), 1), 0)
     max_passes = _SEARCH_ENTRIES // (tied[..., 0].size * transitions.num_terms)
 
     def can_enter(states: Bool[Array, "S L"]) -> Bool[Array, "S A L"]:
-        return transitions.expect(states.astype(transitions.tables.dtype)) > 0
+        return transitions.expect(states.astype(transitions.dtype)) > 0
 
     def self_contained(kept: Array) -> Array:
         return kept & (terminal | lanes.largest(lasting & ~can_enter(~kept), 1))

@@ -23,7 +23,7 @@ from jaxmdp.core.structure.long_run import EXPANSIONS, Chain
 from jaxmdp.core.undiscounted import expansion
 from jaxmdp.core.undiscounted.expansion import LongRun
 
-_evaluate = scheduled(expansion.evaluate)
+_evaluate = scheduled(expansion.evaluate, by_state=True)
 
 
 def _limit_of(discounting: Discounting) -> Limit:

@@ -3,20 +3,16 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp.core import lanes
-from jaxmdp.core.factoring.factors import Inverse
 from jaxmdp.core.linear import mixing
 from jaxmdp.core.process import Discounting, Rewards, default_rtol, rounding_factor
-from jaxmdp.core.transitions import Transitions, inverts, matrix_free
+from jaxmdp.core.transitions import Transitions, as_dense, matrix_free
 from jaxmdp.core.transitions.dense import Stacked
-from jaxmdp.core.transitions.listed import Listed
+from jaxmdp.core.transitions.split import Split
 from jaxmdp.core.undiscounted import expansion
 
-# The state that holds most mass after this many steps is almost always a recurrent one.
-_STEPS_TO_ANCHOR = 4
 # The bias loses `eps` for each step to the anchor, and one refinement makes up for this much.
 _MAX_LOSS = 2e-4
 # Each of two runs of sweeps may stop this far from its limit, as a share of the error allowed.
@@ -30,7 +26,7 @@ class Evaluation(NamedTuple):
     horizon: Float[Array, "L"]  # the steps over which errors add up; infinite if unknown
 
 
-def _by_sweeps(chain: Stacked | Listed, wanted: Array, reward: Array, guess: Array) -> Evaluation:
+def _by_sweeps(chain: Stacked | Split, wanted: Array, reward: Array, guess: Array) -> Evaluation:
     horizon = mixing.horizon(chain, wanted, guess)
     allowed = _SHARE_OF_ERROR * default_rtol(guess.dtype) * jnp.ptp(guess, 0)
     step_goal, goal = (
@@ -47,12 +43,8 @@ def _by_sweeps(chain: Stacked | Listed, wanted: Array, reward: Array, guess: Arr
 
 def _by_factors(chain: Transitions, reward: Float[Array, "S L"]) -> Evaluation:
     """Adds up rewards between visits to one busy state, the *anchor*."""
-    ones, one = jnp.ones_like(reward), jnp.ones(1, reward.dtype)
-    mass = lax.fori_loop(0, _STEPS_TO_ANCHOR, lambda _, mass: chain.push(mass), ones)
-    anchor = lanes.stored(lanes.choices(lanes.best_actions(mass[None]), len(mass))[0])
-    # LU factors would lose digits, which the long-run mean has no refinement to make up for.
-    stopped = Discounting(one, 0 * one, anchor)
-    factors = chain.factor(stopped) if inverts(chain) else Inverse(chain.invert(stopped))
+    one, anchor = jnp.ones(1, reward.dtype), mixing.busy_state(chain, reward)
+    factors = as_dense(chain).eliminate(Discounting(one, 0 * one, anchor))
 
     def sums(vector: Array) -> tuple[Array, Array]:
         """From each state to the anchor, and from there back to it."""
@@ -63,7 +55,7 @@ def _by_factors(chain: Transitions, reward: Float[Array, "S L"]) -> Evaluation:
         total, per_return = sums(vector)
         return per_return / cycle, lanes.computed_once(total - per_return / cycle * time)
 
-    time, cycle = sums(ones)
+    time, cycle = sums(jnp.ones_like(reward))
     gain, bias = split(reward)
     more_gain, more_bias = split((reward - gain) + chain.drift(bias)[0][:, 0])
     mean, excess = split(bias + more_bias)

@@ -6,11 +6,11 @@ has its own errors, so a huge penalty blurs nothing in the states that avoid it.
 """
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from jaxmdp.core import lanes
 from jaxmdp.core.process import Discounting, Rewards, default_rtol, rounding_factor
-from jaxmdp.core.transitions import Transitions, inverts, matrix_free
+from jaxmdp.core.transitions import Transitions, as_dense, matrix_free
 from jaxmdp.core.undiscounted.shortcut import trials
 from jaxmdp.core.undiscounted.shortcut.trials import Trial, Verdict
 
@@ -18,8 +18,6 @@ from jaxmdp.core.undiscounted.shortcut.trials import Trial, Verdict
 _MAX_MULTIPLE = 8
 # The terms that a step rounds are seldom more than this many times its reward.
 _USUAL_SIZE = 4
-# LU factors need some leak, or rounding makes LAPACK swap rows. This is in units of `eps`.
-_LEAK = 8
 
 
 def confirm(
@@ -27,22 +25,22 @@ def confirm(
     rewards: Rewards,
     terminal: Bool[Array, "S L"],
     actions: Int[Array, "S L"],
-    guess: Float[Array, "S L"],
     limit: Int[Array, "L"],
     *,
     num_lanes: int,
 ) -> Trial:
-    """Tries `actions` and improvements, up to `limit` policies. It has no use for a `guess`."""
+    """Tries `actions` and improvements, up to `limit` policies."""
     table = lanes.widen(rewards.minus(0), num_lanes)
+    if matrix_free(transitions):  # it would take too long to find that a policy never ends
+        return trials.untried(table, actions, jnp.zeros(num_lanes, bool))
     one, zero = jnp.ones(1, table.dtype), jnp.zeros(num_lanes, table.dtype)
     eps, rtol = jnp.finfo(table.dtype).eps, default_rtol(table.dtype)
     rounding = rounding_factor(transitions.num_terms) * eps
-    leak = one * (0 if inverts(transitions) else _LEAK * eps)
     live = ~terminal[:, None] & ~jnp.isneginf(table)
 
     def judge(actions: Int[Array, "S L"], _: Array) -> Verdict:
         chain = lanes.stored(transitions.under(actions))
-        factors = chain.factor(Discounting(one - leak, leak, terminal))
+        factors = as_dense(chain).eliminate(Discounting(one, 0 * one, terminal))
 
         def until_the_end(vector: Array) -> Array:
             total = factors.solve(jnp.where(terminal, 0, vector))
@@ -83,6 +81,4 @@ def confirm(
             holds=~lanes.largest(lanes.best(doubtful) | ~sound, 0),
         )
 
-    if matrix_free(transitions):  # it would take too long to find that a policy never ends
-        return trials.untried(judge, actions, jnp.zeros(num_lanes, bool))
-    return trials.run(judge, actions, jnp.where(terminal.any(0), limit, 0), num_lanes)
+    return trials.run(judge, table, actions, jnp.where(terminal.any(0), limit, 0))

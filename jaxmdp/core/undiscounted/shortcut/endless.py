@@ -52,4 +52,4 @@ def confirm(
             holds=holds & (error < jnp.inf),
         )
 
-    return trials.run(judge, actions, jnp.where(terminal.any(0), 0, limit), num_lanes)
+    return trials.run(judge, table, actions, jnp.where(terminal.any(0), 0, limit))

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -53,15 +52,19 @@ class Trial(NamedTuple):
 Judge = Callable[[Int[Array, "S L"], Bool[Array, "L"]], Verdict]
 
 
-def untried(judge: Judge, actions: Int[Array, "S L"], active: Bool[Array, "L"]) -> Trial:
+def untried(like: Float[Array, "S A L"], actions: Array, active: Bool[Array, "L"]) -> Trial:
     """A trial with a blank verdict, which does not hold."""
-    actions = lanes.widen(actions, len(active))
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(judge, actions, active))
-    return Trial(lanes.widen(blank, len(active)), actions, jnp.zeros_like(actions[0]), active)
+    table, actions = jnp.zeros_like(like), lanes.widen(actions, len(active))
+    vector, zero, none = table[:, 0], table[0, 0], table != 0
+    blank = Verdict(zero, vector, vector, table, none, none, zero, zero, none[0, 0])
+    return Trial(blank, actions, jnp.zeros_like(actions[0]), active)
 
 
-def run(judge: Judge, actions: Int[Array, "S L"], limit: Int[Array, "L"], num_lanes: int) -> Trial:
+def run(
+    judge: Judge, like: Float[Array, "S A L"], actions: Int[Array, "S L"], limit: Int[Array, "L"]
+) -> Trial:
     """Gives `judge` at most `limit` policies in each lane, and says which lanes are active."""
+    num_lanes = like.shape[2]
     limit = lanes.widen(jnp.minimum(limit, _MAX_STEPS), num_lanes)
 
     def step(last: Trial) -> Trial:
@@ -78,4 +81,4 @@ def run(judge: Judge, actions: Int[Array, "S L"], limit: Int[Array, "L"], num_la
         waiting = (trial.active & (trial.steps == 0)).any()
         return waiting | more_than(num_lanes // _LANES_PER_STEP, trial.active)
 
-    return lax.while_loop(going, step, untried(judge, actions, limit > 0))
+    return lax.while_loop(going, step, untried(like, actions, limit > 0))

@@ -112,6 +112,25 @@ def full_rows(settings: Settings) -> Workload:
     return Workload(f"1 x {states:,} x 10, full rows", mdp, 1, {})
 
 
+def episodes(settings: Settings, *sizes: int) -> Workload:
+    """Random costs, paid until the first state is reached, which each step may do."""
+    work = garnets(settings, *sizes)
+    end = np.arange(work.mdp.num_states) == 0
+    changes = {"transition": 0.98 * work.mdp.transition + 0.02 * end, "reward": -work.mdp.reward}
+    return work._replace(
+        title=f"{work.title}, episodic", mdp=work.mdp.replace(terminal=end, **changes)
+    )
+
+
+def two_halves(settings: Settings) -> Workload:
+    """Full rows, but each half of the states is seldom left."""
+    work = full_rows(settings)
+    half = jnp.arange(work.mdp.num_states) < work.mdp.num_states // 2
+    rows = work.mdp.transition * jnp.where(half[:, None, None] == half, 1, 1e-2)
+    mdp = work.mdp.replace(transition=rows / rows.sum(2, keepdims=True))
+    return work._replace(title=f"{work.title}, slow mixing", mdp=mdp)
+
+
 def mazes(settings: Settings, size: int, side: int) -> Workload:
     size *= settings.scale if size > 1 else 1
     mdp = problems.maze(keys(size), side, side, settings.discount)

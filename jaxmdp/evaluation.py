@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxmdp import inputs, policies
+from jaxmdp import inputs, policies, policy_checks
 from jaxmdp.core.linear.implicit import Equation
 from jaxmdp.core.scheduling.batching import over_batch
 from jaxmdp.core.scheduling.gate import if_needed
@@ -132,11 +132,11 @@ def for_policy(
 ) -> T:
     """Checks a policy, and applies `function` to each member and the policy's equation in it."""
     require_model(mdp)
-    policy = policies.as_policy(mdp, policy)
+    policy = policy_checks.as_policy(mdp, policy)
     temperature = as_temperature(mdp, temperature)
     result, all_good = _run_batch(function, mdp, policy, temperature)
-    if not inputs.is_traced(policy) and (inputs.is_traced(all_good) or not all_good):
-        policies.require_valid(mdp, policy)
+    if not inputs.is_traced(policy) and inputs.in_doubt(all_good):
+        policy_checks.require_valid(mdp, policy)
     return result
 
 
@@ -145,7 +145,7 @@ def _run_batch(function: Callable[[MDP, Equation], Any], mdp: MDP, *args: Any) -
     """Applies `function` to each member, and says whether every policy was valid."""
 
     def one(mdp: MDP, policy: Array, temperature: Array | None) -> tuple[Any, Array]:
-        policy, good = policies.clean(policy, mdp.terminal, mdp.available)
+        policy, good = policy_checks.clean(policy, mdp.terminal, mdp.available)
         valid, bonus = mdp._valid & good.all(), None
         if temperature is not None:
             valid &= (temperature >= 0) & (temperature < jnp.inf)

@@ -172,8 +172,9 @@ def _coordinate(axis: np.ndarray, place: Array) -> Array:
 
 def _below(values: Array, x: Array, last: int) -> Array:
     """The place of the last value that is at most `x`, kept between 0 and `last`."""
-    method = "compare_all" if len(values) <= lanes.SHORT_AXIS else "scan_unrolled"
-    return (jnp.searchsorted(values, x, "right", method=method) - 1).clip(0, last).astype(jnp.int32)
+    method = "compare_all" if len(values) <= lanes.SHORT_AXIS else "scan"
+    place = jnp.searchsorted(values, x, "right", method=method) - 1
+    return lanes.stored(place.clip(0, last).astype(jnp.int32))
 
 
 def _locate(axis: np.ndarray, x: Array) -> tuple[list[tuple[Array, Any]], Array]:

@@ -59,35 +59,45 @@ def float_type(*arrays: Any) -> np.dtype:
 
 
 def on_device(name: str, array: Any, dtype: DTypeLike) -> Array:
-    if not isinstance(array, jax.Array):
-        require_room(name, array.shape, dtype)
-        array = array.astype(dtype)  # always a copy, since JAX may go on sharing its memory
-    elif array.dtype == dtype and not array.weak_type:
+    if isinstance(array, jax.Array) and array.dtype == dtype and not array.weak_type:
         return array
     with jax.ensure_compile_time_eval():
-        return jnp.asarray(array, dtype)
+        if isinstance(array, jax.Array):
+            return jnp.asarray(array, dtype)
+        require_room(name, array.shape, dtype)
+        # Always a copy, since JAX may go on sharing its memory.
+        return jax.device_put(np.array(array, dtype, order="C"))
 
 
 def int32(name: str, array: Any) -> Array:
-    """Indices on the device. Those too large for it stay out of range, and do not wrap around."""
-    if array.dtype.itemsize > 4:
-        array = array.clip(None, np.iinfo(np.int32).max).clip(-(2**31), None)
-    return on_device(name, array, np.int32)
+    """Indices on the device."""
+    return on_device(name, _narrowed(array), np.int32)
+
+
+def _narrowed(array: Any) -> Any:
+    """Indices that are too large for 32 bits stay out of range, and do not wrap around."""
+    if array.dtype.itemsize <= 4:
+        return array
+    return array.clip(None, np.iinfo(np.int32).max).clip(-(2**31), None)
+
+
+def integers(name: str, value: Any) -> Any:
+    """32-bit integers. NumPy's stay there, as a compiled function takes those soonest."""
+    value = numbers(name, value)
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        raise ValueError(f"{name} must hold integers, but its type is {value.dtype}.")
+    if isinstance(value, jax.Array):
+        return eagerly(int32, name, value) if value.dtype != np.int32 else value
+    return np.array(_narrowed(value), np.int32)
 
 
 def indices(name: str, value: Any, size: int | None, shape: Shape) -> Int[Array, "..."]:
     """States or actions, broadcast to `shape`. Concrete ones have to be below `size`, if given."""
-    value = numbers(name, value)
-    if not jnp.issubdtype(value.dtype, jnp.integer):
-        raise ValueError(f"{name} must hold integers, but its type is {value.dtype}.")
-    require_broadcasts(name, value, shape)
-    if size is not None and not is_traced(value):
+    narrow = integers(name, value)
+    require_broadcasts(name, narrow, shape)
+    if size is not None:
         bounded(name, value, 0, size - 1)
-    if value.dtype.itemsize > 4:
-        value = value.clip(None, np.iinfo(np.int32).max).clip(-1, None)
-    with jax.ensure_compile_time_eval():
-        value = broadcast(value, shape)
-    return on_device(name, value, np.int32)
+    return narrow if narrow.shape == shape else eagerly(lambda x: broadcast(x, shape), narrow)
 
 
 def in_range(index: Int[Array, "..."], size: int) -> tuple[Int[Array, "..."], Bool[Array, "..."]]:
@@ -184,6 +194,14 @@ def bounded(
 
 def scalar(name: str, value: Any, low: float = -np.inf, high: float = np.inf) -> Any:
     return bounded(name, value, low, high, [()])
+
+
+def in_doubt(good: Array) -> bool:
+    """Whether checks on the host must follow a compiled function that has checked its inputs.
+
+    Those checks take longer than many functions do. Under `jit` the verdict is not yet known.
+    """
+    return is_traced(good) or not on_host(good)
 
 
 def nan_unless(valid: Bool[Array, "..."]) -> Array:

@@ -90,7 +90,7 @@ class MDP:
 
     def _assign(self, given: dict[str, Any]) -> None:
         # Concrete fields stay concrete under `jit`, so that they can still be refused.
-        vars(self).update(_convert(vars(self), given))
+        vars(self).update(_convert(vars(self), given), _valid=None)
         with jax.ensure_compile_time_eval():
             vars(self).update(_valid=validation.valid_members(self, given))
         vars(self).update(vars(sharding.alike(self, len(self.batch_shape))))

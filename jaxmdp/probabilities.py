@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmdp.core import lanes
 from jaxmdp.core.rules import from_reverse_rule, keeping_rule
-from jaxmdp.inputs import Shape, first, subscript
+from jaxmdp.inputs import Shape, first, is_traced, on_host, subscript
 
 _FLOAT32_EPS = float(np.finfo(np.float32).eps)
 
@@ -71,7 +71,9 @@ def _shares_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
 
 @jax.custom_jvp
 def softmax(logits: Float[Array, "*rows N"]) -> Float[Array, "*rows N"]:
-    weights = jnp.exp(logits - lanes.largest(logits, -1)[..., None])
+    gaps = logits - lanes.largest(logits, -1)[..., None]
+    # A CPU takes exponentials many at a time only in a long loop of their own.
+    weights = lanes.stored(jnp.exp(lanes.stored(gaps.ravel()))).reshape(logits.shape)
     return weights / lanes.total(weights, -1)[..., None]
 
 
@@ -83,6 +85,14 @@ def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
 
 def _centred(rows: Array, weights: Array) -> Array:
     return rows - lanes.weighted_total(rows, weights, -1)[..., None]
+
+
+def first_bad_row(rows: Array, used: Any = True) -> Shape | None:
+    """The index of the first `used` row that is not a distribution, if the rows are concrete."""
+    if is_traced(rows):
+        return None
+    with jax.ensure_compile_time_eval():
+        return first(~on_host(normalize(rows)[1]) & np.asarray(used))
 
 
 def explain_row(name: str, rows: np.ndarray, index: Shape, sum_hint: str | None = None) -> str:

@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxmdp import inputs, policies
+from jaxmdp import inputs, policy_checks
+from jaxmdp.core import lanes
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.scheduling.sharding import varying_like
 from jaxmdp.core.transitions.sampling import (
@@ -91,7 +92,7 @@ def simulate(
     key, steps = as_keys(key, mdp.batch_shape), inputs.count("steps", steps, minimum=0)
     require_steps(key.shape, steps, mdp.dtype)
     state = None if state is None else indices("state", state, mdp.num_states, key.shape)
-    policy, varying = checked_plan(mdp, policy, steps)
+    policy, varying = policy_checks.checked_plan(mdp, policy, steps)
     return _simulate(key, state, mdp, policy, steps, varying)
 
 
@@ -100,57 +101,13 @@ def require_steps(runs: inputs.Shape, steps: int, dtype: np.dtype) -> None:
     require_room("trajectory", (*runs, steps, _ARRAYS_PER_STEP), dtype)
 
 
-def checked_plan(mdp: MDP, policy: Any, steps: int) -> tuple[Array, bool]:
-    """`checked_policy` for one that may have a step axis, and whether it has."""
-    varying = policy is not None and _has_steps(mdp, inputs.numbers("policy", policy), steps)
-    return _checked_each_step(mdp, policy, steps) if varying else checked_policy(
-        mdp, policy
-    ), varying
-
-
-def _has_steps(mdp: MDP, policy: Any, steps: int) -> bool:
-    shape = policy.shape[len(mdp.batch_shape) :]
-    if len(shape) == 2 and jnp.issubdtype(policy.dtype, jnp.integer):
-        return shape == (steps, mdp.num_states) or shape != (mdp.num_states, mdp.num_actions)
-    return len(shape) > 2
-
-
-def _checked_each_step(mdp: MDP, policy: Any, steps: int) -> Array:
-    """`checked_policy`, for one with a step axis after the batch axes."""
-    policy, axis = inputs.numbers("policy", policy), len(mdp.batch_shape)
-    states = (*mdp.batch_shape, steps, mdp.num_states)
-    hint = "That is [steps, S] actions or [steps, S, A] probabilities, after the batch axes."
-    inputs.require_shape("policy", policy, states, (*states, mdp.num_actions), hint=hint)
-    if policy.shape == states:
-        policy = indices("policy", policy, None, states)
-    else:
-        policy = inputs.on_device("policy", policy, mdp.dtype)
-    if not inputs.is_traced(policy, mdp):
-        with jax.ensure_compile_time_eval():
-            clean = jax.vmap(policies.clean, (axis, None, None))
-            if fault := inputs.first(~clean(policy, mdp.terminal, mdp.available)[1]):
-                try:
-                    policies.require_valid(mdp, policy.take(fault[0], axis))
-                except ValueError as error:
-                    raise ValueError(f"At step {fault[0]}, {error}") from None
-    return policy
-
-
-def checked_policy(mdp: MDP, policy: Any) -> Array:
-    """Converts a policy, and raises if it is concrete and bad."""
-    policy = policies.as_policy(mdp, policy)
-    if not inputs.is_traced(policy):
-        policies.require_valid(mdp, policy)
-    return policy
-
-
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def _simulate(
     key: PRNGKeyArray, state: Array | None, mdp: MDP, policy: Array, steps: int, varying: bool
 ) -> Trajectory:
     def one(key: PRNGKeyArray, state: Array | None, model: tuple[MDP, Array]) -> Trajectory:
         mdp, policy = model
-        clean = jax.vmap(policies.clean, (0, None, None)) if varying else policies.clean
+        clean = jax.vmap(policy_checks.clean, (0, None, None)) if varying else policy_checks.clean
         policy, good = clean(policy, mdp.terminal, mdp.available)
         valid = mdp._valid & good.all()
         behaviour = Behaviour.of(jnp.where(valid, policy, 0))  # a bad action is no safe index
@@ -168,13 +125,20 @@ def _simulate(
         start, known = in_range(start, mdp.num_states)
         given = tickets(action_key, steps), tickets(move_key, steps), behaviour if varying else None
         _, (actions, moves) = lax.scan(move, varying_like(start, mdp, policy, key), given)
-        states, valid = jnp.concatenate([start[None], moves.state]), valid & known
-        result = outcome(mdp, states[:-1], actions, moves, valid)
-        active = valid & ~entry(mdp.terminal, states[:-1])
-        states, actions = jnp.where(valid, states, -1), jnp.where(valid, actions, -1)
-        return Trajectory(states, actions, result.reward, result.discount, active)
+        return recorded(mdp, start, actions, moves, valid & known)
 
     return over_keys(one, len(mdp.batch_shape), key, state, (mdp, policy))
+
+
+def recorded(mdp: MDP, start: Array, actions: Array, moves: Move, valid: Array) -> Trajectory:
+    """One run's moves, with what they paid."""
+    states = jnp.concatenate([start[None], moves.state])
+    # A batch of runs is transposed here, once, and not again for each result.
+    states, actions = lanes.stored((jnp.where(valid, states, -1), jnp.where(valid, actions, -1)))
+    safe, taken = jnp.maximum(states, 0), jnp.maximum(actions, 0)
+    result = outcome(mdp, safe[:-1], taken, moves._replace(state=safe[1:]), valid)
+    active = valid & ~entry(mdp.terminal, safe[:-1])
+    return Trajectory(states, actions, result.reward, result.discount, active)
 
 
 def outcome(mdp: MDP, state: Array, action: Array, move: Move, valid: Array) -> Step:
@@ -213,11 +177,13 @@ def step(key: PRNGKeyArray, mdp: MDP, state: Any, action: Any) -> Step:
     """
     require_model(mdp)
     key = as_keys(key, mdp.batch_shape)
-    state = indices("state", state, mdp.num_states, key.shape)
-    action = indices("action", action, None, key.shape)
-    if not inputs.is_traced(state, action, mdp.terminal, mdp.action_mask):
-        _require_available(mdp, on_host(state), on_host(action))
-    return _step(key, state, action, mdp)
+    choice = indices("state", state, None, key.shape), indices("action", action, None, key.shape)
+    result, good = _step(key, *choice, mdp)
+    if inputs.in_doubt(good):
+        inputs.bounded("state", state, 0, mdp.num_states - 1)
+        if not inputs.is_traced(choice, mdp.terminal, mdp.action_mask):
+            _require_available(mdp, *map(on_host, choice))
+    return result
 
 
 def _require_available(mdp: MDP, state: np.ndarray, action: np.ndarray) -> None:
@@ -234,7 +200,7 @@ def _require_available(mdp: MDP, state: np.ndarray, action: np.ndarray) -> None:
 
 
 @jax.jit
-def _step(key: PRNGKeyArray, state: Array, action: Array, mdp: MDP) -> Step:
+def _step(key: PRNGKeyArray, state: Array, action: Array, mdp: MDP) -> tuple[Step, Array]:
     def one(key: PRNGKeyArray, choice: tuple[Array, Array], mdp: MDP) -> Step:
         state, known_state = in_range(choice[0], mdp.num_states)
         action, known_action = in_range(choice[1], mdp.num_actions)
@@ -244,4 +210,5 @@ def _step(key: PRNGKeyArray, state: Array, action: Array, mdp: MDP) -> Step:
         move = move._replace(state=jnp.where(ended, state, move.state))
         return outcome(mdp, state, action, move, mdp._valid & known_state & allowed)
 
-    return over_keys(one, len(mdp.batch_shape), key, (state, action), mdp)
+    result = over_keys(one, len(mdp.batch_shape), key, (state, action), mdp)
+    return result, (result.state >= 0).all()

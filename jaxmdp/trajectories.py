@@ -18,6 +18,9 @@ from jaxmdp import inputs
 from jaxmdp.core.lanes import computed_once
 from jaxmdp.core.recurrence import Decay, accumulate, discounted
 
+# This many steps back take less time than doubling their span would.
+_FEW_STEPS = 6
+
 
 def discounted_returns(
     rewards: Any, discount: Any, *, bootstrap: Any = 0.0, axis: int = -1
@@ -152,9 +155,12 @@ def _windows(n: int) -> Callable[..., Array]:
         returns = rewards + discounted(discount.factor, next_values)
         gain, factor = jnp.where(cut, returns, rewards), jnp.where(cut, 0, discount.factor)
         span, missing = 1, min(n, length) - 1
-        while span <= missing:
-            if missing & span:
+        while True:
+            repeats = missing if missing <= _FEW_STEPS else missing % 2
+            for _ in range(repeats):
                 returns = gain + discounted(factor, ahead(returns, span))
+            if not (missing := (missing - repeats) // 2):
+                break
             gain += discounted(factor, ahead(gain, span))
             factor, span = discounted(factor, ahead(factor, span)), 2 * span
         return returns

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
@@ -12,6 +13,8 @@ from jaxmdp.core.successors import Successors, probabilities
 from jaxmdp.inputs import Shape, first, on_host, subscript
 from jaxmdp.probabilities import explain_row, sum_tolerance
 
+# NumPy takes over a millisecond to check this many rows, and compiled code a tenth of that.
+_MIN_COMPILED_ROWS = 2**15
 _EMPTY_ROW_HINT = (
     "Mark an unavailable action in action_mask, and the end of an episode in terminal."
 )
@@ -169,9 +172,15 @@ def _checks(model: Any, given: Mapping[str, Any]) -> Iterator[_Check]:
 def valid_members(model: Any, given: Mapping[str, Any]) -> Bool[Array, "*batch"]:
     """Raises for a fault in the concrete fields just `given`, and marks the members with others."""
     valid: Any = np.ones(model.batch_shape, bool)
+    large = model.action_mask.size >= _MIN_COMPILED_ROWS and not inputs.is_traced(model)
+    if large and on_host(_compiled_checks(model)).all():
+        return inputs.on_device("valid", valid, bool)
     for fields, faults, explain in _checks(model, given):
         concrete = not inputs.is_traced(faults, [getattr(model, name) for name in fields])
         if concrete and given.keys() & fields and (index := first(faults)) is not None:
             raise ValueError(explain(index))
         valid = valid & ~faults.any(tuple(range(valid.ndim, faults.ndim)))
-    return jnp.asarray(valid)
+    return valid if inputs.is_traced(valid) else inputs.on_device("valid", np.asarray(valid), bool)
+
+
+_compiled_checks = jax.jit(lambda model: valid_members(model, {}))

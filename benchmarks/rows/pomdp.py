@@ -215,6 +215,7 @@ def point_based(model: pomdp.POMDP, title: str) -> Row:
 ROWS: dict[str, Callable[[Settings], Row]] = {
     "pomdp/filter/small": lambda settings: filtering(settings, 8192, 100, 8, 3, 4),
     "pomdp/filter/large": lambda settings: filtering(settings, 64, 200, 500, 4, 10),
+    "pomdp/filter/many": lambda settings: filtering(settings, 300, 50, 500, 4, 10),
     "pomdp/simulate/small": lambda settings: simulation(settings, 8192, 100, 8, 3, 4),
     "pomdp/simulate/large": lambda settings: simulation(settings, 1024, 200, 300, 4, 6),
     "pomdp/controller/small": lambda settings: controller_gradient(settings, 16_384, 3, 4, 3, 3),

@@ -13,7 +13,17 @@ import jaxmdp
 from benchmarks import peers
 from benchmarks.plain import PRECISION
 from benchmarks.timing import Contender
-from benchmarks.workloads import MAIN, Row, Settings, Workload, mazes, on, peak_memory
+from benchmarks.workloads import (
+    MAIN,
+    Row,
+    Settings,
+    Workload,
+    episodes,
+    mazes,
+    on,
+    peak_memory,
+    two_halves,
+)
 from tests import reference
 
 _MAX_SWEEPS = 1000
@@ -170,6 +180,8 @@ def _cut_off(mdp: jaxmdp.MDP) -> Array:
 
 ROWS: dict[str, Callable[[Settings], Row]] = {
     **{f"average/{name}": on(average, *MAIN[name]) for name in ("8", "32", "128", "large")},
+    "average/slow": on(average, two_halves),
+    "total/8": on(total, episodes, *MAIN["8"][1:]),
     "total/mazes": on(total, *MAIN["mazes"]),
     "total/one-maze": on(total, mazes, 1, 40),
 }

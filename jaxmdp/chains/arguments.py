@@ -13,7 +13,7 @@ from jaxmdp import inputs
 from jaxmdp.core import lanes
 from jaxmdp.core.scheduling.batching import over_batch
 from jaxmdp.core.structure.long_run import Chain
-from jaxmdp.probabilities import explain_row, normalize, sum_tolerance
+from jaxmdp.probabilities import explain_row, first_bad_row, normalize, sum_tolerance
 
 Matrix = Float[Array, "S S"]
 
@@ -39,13 +39,9 @@ def as_start(transition: Array, initial: Any) -> Float[Array, "*batch S"] | None
     return inputs.on_device("initial", every, transition.dtype)
 
 
-def require_rows(name: str, rows: Array, known_good: Any = False) -> None:
+def require_rows(name: str, rows: Array) -> None:
     """Raises if a concrete row is not a distribution."""
-    if inputs.is_traced(rows) or (not inputs.is_traced(known_good) and known_good):
-        return
-    with jax.ensure_compile_time_eval():
-        index = inputs.first(~inputs.on_host(normalize(rows)[1]))
-    if index is not None:
+    if (index := first_bad_row(rows)) is not None:
         given, hint = inputs.on_host(rows), None
         columns = given[index[:-1]].sum(0, np.float64)
         if name == "transition" and (np.abs(columns - 1) <= sum_tolerance(len(columns))).all():
@@ -71,7 +67,8 @@ def marked(result: Array, valid: Array) -> Array:
 def for_each(function: Callable[..., Array], transition: Array, *args: Any, **fixed: Any) -> Array:
     """Applies `function(matrix, *args, **fixed)` to each member. `fixed` values set shapes."""
     result, good = _run_batch(function, tuple(fixed.items()), transition, *args)
-    require_rows("transition", transition, good)
+    if inputs.in_doubt(good):
+        require_rows("transition", transition)
     return result
 
 

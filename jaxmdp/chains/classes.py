@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxmdp.chains.arguments import Matrix, as_chain, as_matrices, for_each
 from jaxmdp.core import lanes
+from jaxmdp.core.scheduling.gate import if_needed
 
 
 def communicating_classes(transition: Any) -> Int[Array, "*batch S"]:
@@ -63,6 +64,12 @@ def _period(matrix: Matrix) -> Int[Array, "S"]:
 
 
 def periods(matrix: Matrix, reach: Bool[Array, "S S"]) -> Int[Array, "S"]:
+    """A class in which some state can stay put has period 1, as most have."""
+    stays = lanes.largest(reach & reach.T & (jnp.diagonal(matrix) > 0)[None], 1)
+    return if_needed(~stays.all(), lambda: _by_detours(matrix, reach), stays.astype(jnp.int32))
+
+
+def _by_detours(matrix: Matrix, reach: Bool[Array, "S S"]) -> Int[Array, "S"]:
     """A class's period is the greatest common divisor of its edges' detours.
 
     An edge's detour is how much it lengthens the shortest path from the first state of its class.

@@ -1,5 +1,6 @@
 """Where a chain is after some steps, where it settles, and how long that takes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -123,33 +124,38 @@ def _mixing(matrix: Matrix, tolerance: Array) -> Float[Array, ""]:
         distance = lanes.largest(lanes.total(jnp.abs(power - limit[None]), 1), 0) / 2
         return settles & (distance > tolerance)
 
-    def square(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        power, count = carry
-        return _then(power, power), count + 1
+    def search(
+        far: Matrix, stride: Callable[[Matrix], Matrix], most: Array
+    ) -> tuple[Matrix, Array]:
+        """Takes up to `most` strides, for as long as some start is still far after them."""
+
+        def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            far, count, _ = carry
+            further = stride(far)
+            taken = is_far(further)
+            count += taken.astype(jnp.int32)
+            return jnp.where(taken, further, far), count, taken & (count < most)
+
+        return lax.while_loop(lambda carry: carry[2], advance, (far, jnp.int32(0), most > 0))[:2]
 
     def add_digit(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        """Takes all the strides of one length after which some start is still far."""
-        far, steps, place = carry
-        count = _DIGIT_BITS * place
-        stride, _ = lax.while_loop(lambda c: c[1] < count, square, (matrix, jnp.int32(0)))
-
-        def advance(trial: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            _, further, digit = trial
-            return further, _then(further, stride), digit + 1
-
-        start = far, _then(far, stride), jnp.zeros_like(steps)
-        far, _, digit = lax.while_loop(
-            lambda trial: is_far(trial[1]) & (trial[2] < 2**_DIGIT_BITS), advance, start
+        far, steps, bits = carry
+        width = jnp.minimum(bits, _DIGIT_BITS)
+        stride = lax.fori_loop(0, bits - width, lambda _, power: _then(power, power), matrix)
+        far, digit = search(far, lambda far: _then(far, stride), (1 << width) - 1)
+        return (
+            far,
+            steps * (1 << width).astype(steps.dtype) + digit.astype(steps.dtype),
+            bits - width,
         )
-        return far, steps * 2**_DIGIT_BITS + digit, place - 1
 
     # Distance never grows. Keeping every square for a bisection would take too much memory.
-    mixed, count = lax.while_loop(
-        lambda carry: is_far(carry[0]) & (carry[1] < _MAX_SQUARINGS), square, (matrix, jnp.int32(0))
-    )
     valid = (tolerance >= default_rtol(matrix.dtype)) & (tolerance <= 0.5)
-    valid &= ~is_far(mixed) & ~(settles & jnp.isnan(limit).any())
-    stay = jnp.eye(len(matrix), dtype=matrix.dtype)
-    start = stay, jnp.zeros((), matrix.dtype), jnp.where(valid, count - 1, -1) // _DIGIT_BITS
-    _, steps, _ = lax.while_loop(lambda carry: carry[2] >= 0, add_digit, start)
-    return marked(jnp.where(settles, steps + is_far(stay).astype(steps.dtype), jnp.inf), valid)
+    valid &= ~(settles & jnp.isnan(limit).any())
+    slow = valid & is_far(matrix)
+    far, bits = search(matrix, lambda far: _then(far, far), jnp.where(slow, _MAX_SQUARINGS, 0))
+    valid &= bits < _MAX_SQUARINGS
+    start = far, slow.astype(matrix.dtype), jnp.where(valid, bits, 0)
+    _, steps, _ = lax.while_loop(lambda carry: carry[2] > 0, add_digit, start)
+    steps += (settles & (1 - limit.min() > tolerance)).astype(steps.dtype)
+    return marked(jnp.where(settles, steps, jnp.inf), valid)

@@ -11,7 +11,7 @@ from jaxmdp.chains.classes import labels, membership
 from jaxmdp.core import lanes
 from jaxmdp.core.linear.system import System
 from jaxmdp.core.process import Discounting
-from jaxmdp.core.products import matmul
+from jaxmdp.core.products import dot
 from jaxmdp.core.scheduling.gate import if_needed
 
 
@@ -84,10 +84,12 @@ def _absorption_times(matrix: Matrix) -> Float[Array, "S"]:
 def _absorption_probabilities(matrix: Matrix) -> Matrix:
     chain = as_chain(matrix)
     reach, recurrent = chain.classes()
-    classes = membership(labels(reach, recurrent)).astype(matrix.dtype)
-    possible = (matmul(reach.astype(matrix.dtype), classes) > 0).astype(matrix.dtype)
+    named, size = labels(reach, recurrent), len(matrix)
+    first = lanes.largest(jnp.where(reach & recurrent[None], -named[None], -size), 1)
+    last = lanes.largest(jnp.where(reach, named[None], -1), 1)
     # A state with one possible end needs no arithmetic, however long it takes to get there.
-    decided = lanes.total(possible, 1) == 1
-    certain, one = jnp.where(decided[:, None], possible, 0), jnp.ones((), matrix.dtype)
+    decided, one = last == -first, jnp.ones((), matrix.dtype)
+    ends = jnp.where(decided, last, size)
     visits = System(chain.transition, chain.policy, Discounting(one, 0 * one, decided)).inverse()
-    return certain + matmul(visits, matmul(matrix, certain))
+    entering = jnp.zeros_like(matrix).at[ends].add(matrix.T, mode="drop")
+    return membership(ends).astype(matrix.dtype) + dot(visits, entering, (1, 1))

@@ -77,10 +77,12 @@ def estimate(paths: Any, num_states: int, *, prior: Any = 0.0) -> Float[Array, "
         raise ValueError("paths is a single number, but must have a time axis.")
     require_room("transition", (size, size), jnp.result_type(float))
     paths = indices("paths", inputs.bounded("paths", paths, -1, size - 1), None, paths.shape)
-    return counts.mean_rows(counts.with_prior(_count_moves(paths, size), prior))
+    return counts.mean_rows(*counts.checked(_count_moves(paths, size), prior))
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _count_moves(paths: Array, size: int) -> Array:
     before, after = paths[..., :-1], paths[..., 1:]
-    return counts.count((size, size), (before, after), (before != -1) & (after != -1))
+    return counts.count(
+        (size, size), (before, after), (before != -1) & (after != -1), inputs.float_type()
+    )

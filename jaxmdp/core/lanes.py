@@ -86,8 +86,9 @@ def weighted_total(array: Array, weights: Array, axis: int) -> Array:
     return functools.reduce(lax.add, map(jnp.multiply, _terms(array, axis), _terms(weights, axis)))
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def fused_total(array: Array, axis: int) -> Array:
-    """A sum that a CPU takes as it computes the terms. It has no derivative.
+    """A sum that a CPU takes as it computes the terms.
 
     A plain sum goes to a library, for which XLA stores every term first. A pair of sums does not.
     """
@@ -97,6 +98,9 @@ def fused_total(array: Array, axis: int) -> Array:
         return lax.add(*lax.reduce((array, jnp.zeros_like(array)), (zero, zero), add, (axis,)))
 
     return lax.platform_dependent(array, cpu=in_pairs, default=lambda array: array.sum(axis))
+
+
+fused_total.defjvp(lambda axis, x, change: (fused_total(x[0], axis), change[0].sum(axis)))
 
 
 def best(table: Float[Array, "S A L"]) -> Float[Array, "S L"]:

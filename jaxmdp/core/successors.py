@@ -15,7 +15,7 @@ from jaxmdp.core.memory import require_room
 
 # On a CPU, sums over this few successors are quickest written out.
 _FEW_SUCCESSORS = 4
-_IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 @jax.tree_util.register_dataclass
@@ -58,7 +58,7 @@ def densified(table: Successors) -> Float[Array, "*batch S A S"]:
     require_room("A dense array for these Successors", shape, table.dtype)
     rows = jnp.indices(shape[:-1], sparse=True)
     index = (*(row[..., None] for row in rows), next_state)
-    return jnp.zeros(shape, table.dtype).at[index].add(probability, **_IN_RANGE)
+    return jnp.zeros(shape, table.dtype).at[index].add(probability, **IN_RANGE)
 
 
 def targets(transition: Transition) -> Int[Array, "#S #A N"]:
@@ -70,7 +70,7 @@ def targets(transition: Transition) -> Int[Array, "#S #A N"]:
 
 def ahead(table: Successors, values: Float[Array, "S"]) -> Float[Array, "S A K"]:
     """The value of each next state in one model."""
-    return values.at[table.next_state].get(**_IN_RANGE)
+    return values.at[table.next_state].get(**IN_RANGE)
 
 
 def of_outcomes(transition: Transition, values: Float[Array, "S"]) -> Float[Array, "#S #A N"]:
@@ -109,7 +109,7 @@ def mean_of(
 
 def gathered(table: Successors, flow: Float[Array, "S A K"], size: int = 0) -> Float[Array, "S"]:
     """The total of one model's `flow` that arrives in each state, or in each of `size`."""
-    return jnp.zeros(size or len(flow), flow.dtype).at[table.next_state].add(flow, **_IN_RANGE)
+    return jnp.zeros(size or len(flow), flow.dtype).at[table.next_state].add(flow, **IN_RANGE)
 
 
 def induced(table: Successors, policy: Array) -> Successors:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmdp import inputs
 from jaxmdp.core.memory import require_room
-from jaxmdp.core.successors import Successors, probabilities
+from jaxmdp.core.successors import Successors, probabilities, targets
 from jaxmdp.model import MDP, require_model
 
 
@@ -35,8 +35,8 @@ def tabulated(entries: Entries, shape: inputs.Shape, sparse: bool) -> tuple[Any,
     row, num_rows = state.astype(np.int64) * shape[1] + action, shape[0] * shape[1]
     moves, move = np.unique(row * shape[0] + next_state, return_inverse=True)
     total = np.bincount(move, probability, len(moves))
-    rows, targets = np.divmod(moves, shape[0])
-    places = np.arange(len(rows)) - np.searchsorted(rows, rows) if sparse else targets
+    rows, reached = np.divmod(moves, shape[0])
+    places = np.arange(len(rows)) - np.searchsorted(rows, rows) if sparse else reached
     size = int(places.max(initial=0)) + 1 if sparse else shape[0]
     dtype = inputs.float_type(probability)
     require_room("transition", (*shape, size), np.float64)
@@ -60,7 +60,7 @@ def tabulated(entries: Entries, shape: inputs.Shape, sparse: bool) -> tuple[Any,
         paid = table(means, paid.dtype, padding)
     if not sparse:
         return table(total, dtype), paid
-    columns: Any = table(targets, np.int32, first_in_row(targets)), table(total, dtype)
+    columns: Any = table(reached, np.int32, first_in_row(reached)), table(total, dtype)
     return Successors(*columns), paid
 
 
@@ -79,13 +79,6 @@ def require_single(mdp: MDP) -> None:
         raise ValueError("This needs a concrete, valid model. Build it outside jit to see a fault.")
 
 
-def next_states(mdp: MDP) -> Any:
-    """The next state of each outcome, which broadcasts to the probabilities."""
-    if isinstance(mdp.transition, Successors):
-        return mdp.transition.next_state
-    return np.arange(mdp.num_states, dtype=np.int32)[None, None]
-
-
 def outcome_rewards(mdp: MDP) -> np.ndarray:
     """The reward of each outcome of a concrete model."""
     reward = np.asarray(mdp.reward)
@@ -101,7 +94,9 @@ def with_ends(mdp: MDP, initial: Any = None) -> MDP:
 
 @jax.jit
 def _ends(mdp: MDP) -> tuple[jax.Array, jax.Array]:
-    elsewhere = next_states(mdp) != jnp.arange(mdp.num_states, dtype=jnp.int32)[:, None, None]
+    elsewhere = (
+        targets(mdp.transition) != jnp.arange(mdp.num_states, dtype=jnp.int32)[:, None, None]
+    )
     leaves = (elsewhere & (probabilities(mdp.transition) > 0)).any(-1)
     terminal = ~(mdp._used & (leaves | (mdp._action_reward != 0))).any(-1)
     starts = (~terminal | terminal.all()).astype(mdp.dtype)

@@ -5,8 +5,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from jaxmdp.core.successors import probabilities
-from jaxmdp.interop.entries import next_states, outcome_rewards, require_single
+from jaxmdp.core.successors import probabilities, targets
+from jaxmdp.interop.entries import outcome_rewards, require_single
 from jaxmdp.model import MDP
 
 
@@ -18,7 +18,9 @@ class Environment(gymnasium.Env):
         self.observation_space = gymnasium.spaces.Discrete(mdp.num_states)
         self.action_space = gymnasium.spaces.Discrete(mdp.num_actions)
         self._probability = np.asarray(probabilities(mdp.transition))
-        self._next_state = np.broadcast_to(np.asarray(next_states(mdp)), self._probability.shape)
+        self._next_state = np.broadcast_to(
+            np.asarray(targets(mdp.transition)), self._probability.shape
+        )
         self._reward, self._sign = outcome_rewards(mdp), -1 if mdp.minimize else 1
         self._initial, self._terminal = np.asarray(mdp.initial), np.asarray(mdp.terminal)
         self._available = np.asarray(mdp.available)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxmdp import inputs
 from jaxmdp.interop.names import Names
 from jaxmdp.model import MDP, require_model
-from jaxmdp.simulation import checked_policy
+from jaxmdp.policy_checks import checked_policy
 
 
 class NamedMDP:

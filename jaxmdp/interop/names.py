@@ -4,8 +4,9 @@ import contextlib
 import decimal
 import difflib
 import enum
+import functools
 import unicodedata
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -18,10 +19,14 @@ _TELLING_DIGITS = 12
 
 def tidy(name: Any) -> Any:
     """A name in plain Python types, without stray spaces. Whole numbers become integers."""
-    if isinstance(name, enum.Enum):
+    if type(name) is float:  # the commonest cells come first, as tables have millions
+        return int(name) if name.is_integer() else name
+    if type(name) is str:
+        return _tidy_text(name)
+    if isinstance(name, enum.Enum) or type(name) is int:
         return name
     if isinstance(name, str):
-        return " ".join(unicodedata.normalize("NFC", name).translate(_INVISIBLE).split())
+        return _tidy_text(name)
     if isinstance(name, jax.Array | np.ndarray):
         name = np.asarray(name)[()]
     if isinstance(name, tuple | list | np.ndarray):
@@ -29,6 +34,11 @@ def tidy(name: Any) -> Any:
     if isinstance(name, float | np.floating | decimal.Decimal):
         return int(name) if float(name).is_integer() else float(str(name))
     return name.item() if isinstance(name, np.integer | np.bool_) else name
+
+
+@functools.lru_cache(maxsize=2**16)
+def _tidy_text(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
 
 
 def is_blank(cell: Any) -> bool:
@@ -43,6 +53,8 @@ def is_blank(cell: Any) -> bool:
 
 def _key(name: Any) -> Hashable:
     """The same for `tidy` names that print the same."""
+    if type(name) is str:
+        return name
     if isinstance(name, tuple):
         return tuple(map(_key, name))
     return str(name) if isinstance(name, int | float) and not isinstance(name, enum.Enum) else name
@@ -68,8 +80,8 @@ class Names:
         self.kind = kind
         spellings: dict[Hashable, Any] = {}
         for name in map(tidy, names):
-            if isinstance(spellings.get(_key(name), ""), str):  # a number outranks its text
-                spellings[_key(name)] = name
+            if isinstance(spellings.get(key := _key(name), ""), str):  # a number outranks its text
+                spellings[key] = name
         self.names = tuple(spellings.values())
         self._numbers = {key: number for number, key in enumerate(spellings)}
 
@@ -80,6 +92,13 @@ class Names:
         if (number := self._numbers.get(_key(tidy(name)))) is None:
             raise ValueError(f"{where}There is no {self.kind} {name!r}.{self.suggestion(name)}")
         return number
+
+    def numbers(self, names: Sequence[Any], rows: Sequence[Any]) -> np.ndarray:
+        """The numbers of `tidy` names, which stand in these rows."""
+        found = list(map(self._numbers.get, map(_key, names)))
+        if None in found:
+            self.number(names[found.index(None)], f"Row {rows[found.index(None)]}: ")
+        return np.array(found)
 
     def suggestion(self, name: Any) -> str:
         known = {str(known).casefold(): known for known in self.names}

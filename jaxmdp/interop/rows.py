@@ -17,6 +17,7 @@ from jaxmdp.probabilities import sum_tolerance
 
 _COLUMNS = Entries._fields
 _ROUNDING = float(np.finfo(np.float32).eps)
+_MOST = 1 + sum_tolerance(1)
 
 
 def from_rows(
@@ -61,14 +62,10 @@ def from_rows(
     labels, sources, chosen, targets, chances, rewards = zip(*read, strict=True)
     state_names = _names("state", states, sources + targets)
     action_names = _names("action", actions, chosen)
-
-    def numbered(names: Names, column: tuple[Any, ...]) -> np.ndarray:
-        return np.array(list(map(names.number, column, (f"Row {x}: " for x in labels))))
-
     entries = Entries(
-        numbered(state_names, sources),
-        numbered(action_names, chosen),
-        numbered(state_names, targets),
+        state_names.numbers(sources, labels),
+        action_names.numbers(chosen, labels),
+        state_names.numbers(targets, labels),
         np.array(chances),
         np.array(rewards),
     )
@@ -93,14 +90,18 @@ def _labelled(rows: Any) -> Iterator[tuple[Any, tuple[Any, ...]]]:
             rows = rows.iloc[:, _places(list(rows.columns))]
         labelled = zip(rows.index, rows.itertuples(index=False, name=None), strict=True)
     for label, row in labelled:
-        if isinstance(row, Mapping):
-            values = list(row.values())
-            row = [values[place] for place in _places(list(row), f"Row {label}: ")]
-        elif set(getattr(row, "_fields", ())) >= set(_COLUMNS):
-            row = [getattr(row, column) for column in _COLUMNS]
-        cells = tuple(map(tidy, row if np.iterable(row) and not isinstance(row, str) else [row]))
+        cells = tuple(map(tidy, row if type(row) in (tuple, list) else _in_order(label, row)))
         if not all(map(is_blank, cells)):
             yield label, cells
+
+
+def _in_order(label: Any, row: Any) -> Any:
+    if isinstance(row, Mapping):
+        values = list(row.values())
+        return [values[place] for place in _places(list(row), f"Row {label}: ")]
+    if set(getattr(row, "_fields", ())) >= set(_COLUMNS):
+        return [getattr(row, column) for column in _COLUMNS]
+    return row if np.iterable(row) and not isinstance(row, str) else [row]
 
 
 def _places(headings: list[Any], where: str = "") -> list[int]:
@@ -112,20 +113,23 @@ def _places(headings: list[Any], where: str = "") -> list[int]:
 
 
 def _read(label: Any, cells: tuple[Any, ...]) -> tuple[Any, ...]:
-    where = f"Row {label}, {cells}"
-    if len(cells) != len(_COLUMNS):
-        raise ValueError(f"{where}, has {len(cells)} cells, but needs {', '.join(_COLUMNS)}.")
-    for column, cell in zip(_COLUMNS, cells, strict=True):
-        if is_blank(cell):
+    try:
+        if len(cells) != len(_COLUMNS):
+            raise ValueError(f", has {len(cells)} cells, but needs {', '.join(_COLUMNS)}.")
+        if any(map(is_blank, cells)):
+            column = _COLUMNS[list(map(is_blank, cells)).index(True)]
             fix = "Write 0 for none." if column == "reward" else "Terminal states need no rows."
-            raise ValueError(
-                f"{where}, has no {column}. {fix if column != 'state' else ''}".strip()
-            )
-    reward = _number(f"{where}: reward", cells[4])
-    return *cells[:3], _probability(f"{where}: probability", cells[3]), reward
+            raise ValueError(f", has no {column}. {fix if column != 'state' else ''}".strip())
+        reward = _number(": reward", cells[4])
+        return *cells[:3], _probability(": probability", cells[3]), reward
+    except ValueError as error:
+        # Writing this out for every row would take longer than reading it.
+        raise ValueError(f"Row {label}, {cells}{error}") from None
 
 
 def _number(name: str, cell: Any) -> float:
+    if type(cell) in (int, float) and cell == cell:
+        return float(cell)
     cell = cell.replace("\N{MINUS SIGN}", "-") if isinstance(cell, str) else cell
     for parse in (float, fractions.Fraction):
         with contextlib.suppress(ValueError, TypeError, ZeroDivisionError):
@@ -136,7 +140,7 @@ def _number(name: str, cell: Any) -> float:
 
 def _probability(name: str, cell: Any) -> float:
     number = _number(name, cell)
-    if not -_ROUNDING <= number <= 1 + sum_tolerance(1):
+    if not -_ROUNDING <= number <= _MOST:
         raise ValueError(f"{name} is {number:g}, but must be between 0 and 1.")
     return max(number, 0)
 

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp import inputs, validation
+from jaxmdp.core import lanes
 from jaxmdp.core.successors import Successors, densified
 from jaxmdp.interop.entries import Entries, possible, tabulated
 
@@ -41,8 +42,14 @@ def successors_from_dense(transition: Any, size: int | None = None) -> Successor
 
 @functools.partial(jax.jit, static_argnums=1)
 def _nonzero(transition: Array, size: int) -> Successors:
-    nonzero, next_state = lax.top_k((transition != 0).astype(jnp.float32), size)
-    fits = inputs.nan_unless((transition != 0).sum(-1, keepdims=True) <= size)
+    *rows, length = transition.shape
+    # Earlier states rank higher. A CPU has a quick way to find the highest only in a matrix.
+    ranks = jnp.where(
+        transition != 0, length - lax.broadcasted_iota(jnp.float32, transition.shape, len(rows)), 0
+    )
+    found = lanes.stored(lax.top_k(ranks.reshape(-1, length), min(size + 1, length)))
+    nonzero, next_state = (x[:, :size].reshape(*rows, size) for x in found)
+    fits = inputs.nan_unless((found[0][:, size:] == 0).all(1)).reshape(*rows, 1)
     probability = jnp.where(nonzero > 0, jnp.take_along_axis(transition, next_state, -1), 0)
     # Padding repeats a real next state, since `solve_robust` may use any that is listed.
     return Successors(jnp.where(nonzero > 0, next_state, next_state[..., :1]), probability * fits)

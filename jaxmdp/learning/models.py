@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxmdp import inputs, validation
 from jaxmdp.core.memory import require_room
-from jaxmdp.counts import count, mean_rows, sample_rows, tally, with_prior
+from jaxmdp.counts import checked, count, mean_rows, sample_rows, tally
 from jaxmdp.inputs import indices
 from jaxmdp.keys import as_keys, over_keys
 from jaxmdp.model import MDP
@@ -55,7 +55,7 @@ def _summarize(
 ) -> Experience:
     choices = states[..., :-1], actions
     active |= actions < 0  # a spoiled trajectory must spoil the summary, not vanish from it
-    counts = count(shape, (*choices, states[..., 1:]), active).astype(rewards.dtype)
+    counts = count(shape, (*choices, states[..., 1:]), active, rewards.dtype)
     tries = jnp.maximum(counts.sum(-1), 1)
     # A long running sum loses digits, so steps are dealt into piles. A second pass adds the rest.
     piles = max(1, min(math.isqrt(rewards.size), rewards.size // tries.size))
@@ -80,7 +80,7 @@ def estimate_model(
         prior: Imagined counts to add, which broadcast to `counts`. The transitions are then the
             mean of a Dirichlet posterior.
     """
-    return MDP(mean_rows(_weights(counts, prior)), reward, discount, **options)
+    return MDP(mean_rows(*_checked(counts, prior)), reward, discount, **options)
 
 
 def sample_model(
@@ -90,24 +90,23 @@ def sample_model(
 
     The arguments are as for `estimate_model`. A prior of 0 rules out a move that was never seen.
     """
-    weights = _weights(counts, prior)
-    key = as_keys(key, weights.shape[:-3])
-    require_room("transition", key.shape + weights.shape[-3:], weights.dtype)
-    if (runs := key.ndim - (weights.ndim - 3)) == 0:
-        return MDP(_sample(key, weights), reward, discount, **options)
-    mdp = MDP(mean_rows(weights), reward, discount, **options)
+    counts, prior = _checked(counts, prior)
+    key = as_keys(key, counts.shape[:-3])
+    require_room("transition", key.shape + counts.shape[-3:], counts.dtype)
+    if (runs := key.ndim - (counts.ndim - 3)) == 0:
+        return MDP(_sample(key, counts, prior), reward, discount, **options)
+    mdp = MDP(mean_rows(counts, prior), reward, discount, **options)
     copies = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, key.shape[:runs] + leaf.shape), mdp)
-    return copies.replace(transition=_sample(key, weights))
+    return copies.replace(transition=_sample(key, counts, prior))
 
 
-def _weights(counts: Any, prior: Any) -> Float[Array, "*batch S A S"]:
+def _checked(counts: Any, prior: Any) -> tuple[Float[Array, "*batch S A S"], Array]:
     counts = inputs.numbers("counts", counts)
     validation.check_transition_shape(counts.shape)
-    return with_prior(counts, prior)
+    return checked(counts, prior)
 
 
 @jax.jit
-def _sample(key: PRNGKeyArray, weights: Array) -> Array:
-    return over_keys(
-        lambda key, _, weights: sample_rows(key, weights), weights.ndim - 3, key, None, weights
-    )
+def _sample(key: PRNGKeyArray, counts: Array, prior: Array) -> Array:
+    both = counts, jnp.broadcast_to(prior, counts.shape)
+    return over_keys(lambda key, _, both: sample_rows(key, *both), counts.ndim - 3, key, None, both)

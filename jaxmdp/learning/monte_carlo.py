@@ -13,7 +13,8 @@ from jaxmdp.counts import tally
 from jaxmdp.keys import as_keys, over_keys
 from jaxmdp.model import MDP, require_model
 from jaxmdp.policies import softmax_policy
-from jaxmdp.simulation import Trajectory, checked_policy, require_steps, simulate
+from jaxmdp.policy_checks import checked_policy
+from jaxmdp.simulation import Trajectory, require_steps, simulate
 from jaxmdp.trajectories import discounted_returns
 
 

@@ -10,14 +10,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxmdp import inputs, policies
+from jaxmdp import inputs, policy_checks
 from jaxmdp.core import lanes
 from jaxmdp.core.memory import require_room
 from jaxmdp.core.transitions.sampling import Behaviour, Dynamics, Lottery, entry, tickets
 from jaxmdp.inputs import nan_unless
 from jaxmdp.keys import as_keys, over_keys
 from jaxmdp.model import MDP, require_model, signed
-from jaxmdp.simulation import Step, checked_policy, outcome
+from jaxmdp.policy_checks import checked_policy
+from jaxmdp.simulation import Step, outcome
 
 # The default learning rate has to fall even at discount 1.
 _MAX_HORIZON = 100
@@ -185,7 +186,7 @@ def _interact(
 def _evaluate(key: PRNGKeyArray, model: tuple[MDP, Array, Array], plan: _Plan, steps: int) -> Array:
     def one(key: PRNGKeyArray, _: object, model: tuple[MDP, Array, Array]) -> Array:
         mdp, policy, start = model
-        policy, good = policies.clean(policy, mdp.terminal, mdp.available)
+        policy, good = policy_checks.clean(policy, mdp.terminal, mdp.available)
         behaviour = Behaviour.of(jnp.where(good.all(), policy, 0))
 
         def learn(memory: tuple[Array, ...], now: _Moment) -> tuple[tuple[Array, ...], Step]:

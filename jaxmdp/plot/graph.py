@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxmdp import inputs
-from jaxmdp.core.successors import Successors, probabilities
-from jaxmdp.interop.entries import Entries, next_states, outcome_rewards, tabulated
+from jaxmdp.core.successors import Successors, probabilities, targets
+from jaxmdp.interop.entries import Entries, outcome_rewards, tabulated
 from jaxmdp.interop.named import NamedMDP
 from jaxmdp.model import MDP
 from jaxmdp.plot.common import PLAIN, axes, legend, line_style, named
-from jaxmdp.simulation import checked_policy
+from jaxmdp.policy_checks import checked_policy
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -86,7 +86,7 @@ def _moves(mdp: MDP, policy: Any) -> Entries:
         )
         return Entries(where[0], where[1], *columns)
 
-    moves = listed(next_states(mdp), probabilities(mdp.transition), outcome_rewards(mdp))
+    moves = listed(targets(mdp.transition), probabilities(mdp.transition), outcome_rewards(mdp))
     if isinstance(mdp.transition, Successors):  # repeated next states share an arrow
         transition, reward = tabulated(moves, drawn.shape, sparse=False)
         moves = listed(np.arange(mdp.num_states), transition, np.atleast_3d(reward))

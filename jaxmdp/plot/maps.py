@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxmdp import inputs
-from jaxmdp.core.successors import probabilities
-from jaxmdp.interop.entries import next_states, require_single
+from jaxmdp.core.successors import probabilities, targets
+from jaxmdp.interop.entries import require_single
 from jaxmdp.model import MDP
 from jaxmdp.plot.common import axes, quantity
+from jaxmdp.policy_checks import checked_policy
 from jaxmdp.problems.grids import MOVES
-from jaxmdp.simulation import checked_policy
 from jaxmdp.solvers.solution import SoftSolution, Solution
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ def _action_weights(mdp: MDP, values: Any, policy: Any) -> np.ndarray | None:
 def _walls(mdp: MDP) -> np.ndarray:
     possible = (np.asarray(probabilities(mdp.transition)) > 0) & np.asarray(mdp._used)[..., None]
     walls = np.array(mdp.terminal)
-    walls[np.broadcast_to(np.asarray(next_states(mdp)), possible.shape)[possible]] = False
+    walls[np.broadcast_to(np.asarray(targets(mdp.transition)), possible.shape)[possible]] = False
     return walls
 
 

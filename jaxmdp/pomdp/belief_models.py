@@ -19,7 +19,7 @@ from jaxmdp.core.scheduling.batching import over_batch
 from jaxmdp.core.successors import Successors
 from jaxmdp.core.transitions.ball import ranks
 from jaxmdp.model import MDP
-from jaxmdp.pomdp.filtering import Sensor, conditioned
+from jaxmdp.pomdp.bayes import Sensor, conditioned
 from jaxmdp.pomdp.model import POMDP, as_beliefs, derived, ended, require_pomdp, rewards
 from jaxmdp.probabilities import normalize
 
@@ -84,7 +84,7 @@ def _belief_mdp_batch(pomdp: POMDP, beliefs: Array, resolution: int | None) -> M
         locate: Locate = functools.partial(_nearest, beliefs)
         if resolution:
             locate = functools.partial(_simplex, resolution)
-        following, chance = conditioned(Sensor.of(pomdp).outcomes(beliefs), -1)
+        following, chance = conditioned(Sensor.of(pomdp).outcomes(beliefs))
         each_outcome = jax.vmap(jax.vmap(locate))
         if resolution:
             states, shares = jax.vmap(each_outcome)(following)

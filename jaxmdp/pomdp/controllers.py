@@ -237,8 +237,7 @@ class _Logits:
 def _product(pomdp: POMDP, num_nodes: int) -> MDP:
     mdp, size, seen = pomdp.mdp, pomdp.num_states, pomdp.num_observations
     copies, rows = num_nodes * (seen + 1), successors.probabilities(mdp.transition)
-    states = jnp.arange(size, dtype=jnp.int32)
-    reached = jnp.broadcast_to(successors.of_outcomes(mdp.transition, states), rows.shape)
+    reached = jnp.broadcast_to(successors.targets(mdp.transition), rows.shape)
     # Axes are the state, the next node, the action, the outcome and the observation.
     flow = rows[..., None] * jax.vmap(lambda table, state: table[state], (0, 1), 1)(
         pomdp.observation, reached

@@ -14,7 +14,7 @@ from jaxmdp.core import lanes
 from jaxmdp.core.successors import Transition
 from jaxmdp.core.transitions.one_model import absorbing
 from jaxmdp.model import MDP, as_process, require_model, signed
-from jaxmdp.probabilities import explain_row, normalize
+from jaxmdp.probabilities import explain_row, first_bad_row, normalize
 
 _LEAVES = ("mdp", "observation", "_valid")
 
@@ -145,19 +145,20 @@ def _require_one_action_set(mdp: MDP) -> None:
 def distributions(name: str, rows: Any, dtype: np.dtype, used: Any = True) -> Array:
     """Converts rows of probabilities, and raises if a concrete one that is `used` is bad."""
     rows = inputs.on_device(name, rows, dtype)
-    if not inputs.is_traced(rows):
-        with jax.ensure_compile_time_eval():
-            index = inputs.first(~np.asarray(normalize(rows)[1]) & np.asarray(used))
-        if index is not None:
-            raise ValueError(explain_row(name, np.asarray(rows), index))
+    if (index := first_bad_row(rows, used)) is not None:
+        raise ValueError(explain_row(name, inputs.on_host(rows), index))
     return rows
 
 
 def as_beliefs(belief: Any, num_states: int, dtype: np.dtype) -> Float[Array, "... S"]:
+    return distributions("belief", shaped_beliefs(belief, num_states, dtype), dtype)
+
+
+def shaped_beliefs(belief: Any, num_states: int, dtype: np.dtype) -> Float[Array, "... S"]:
     belief = inputs.numbers("belief", belief)
     hint = "It is a distribution over states: for a known state use jax.nn.one_hot."
     inputs.require_shape("belief", belief, (*belief.shape[:-1], num_states), hint=hint)
-    return distributions("belief", belief, dtype)
+    return inputs.on_device("belief", belief, dtype)
 
 
 def require_pomdp(pomdp: object) -> None:

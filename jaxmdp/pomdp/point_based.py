@@ -20,8 +20,8 @@ from jaxmdp.core.scheduling.batching import over_batch
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import as_process, signed
 from jaxmdp.pomdp import lower_bound, upper_bound
+from jaxmdp.pomdp.bayes import Sensor, conditioned
 from jaxmdp.pomdp.belief_models import belief_set
-from jaxmdp.pomdp.filtering import Sensor, conditioned
 from jaxmdp.pomdp.model import POMDP, as_beliefs, require_pomdp
 from jaxmdp.probabilities import normalize
 from jaxmdp.solvers.newton import require_discounting
@@ -173,7 +173,7 @@ def _explore(pomdp: POMDP, sensor: Sensor, roots: Float[Array, "S+1 S"], count: 
 
     def children(beliefs: Array, weights: Array) -> tuple[Array, Array]:
         """`[S, C]` next beliefs and their discounted chances."""
-        following, chance = conditioned(sensor.outcomes(beliefs), -1)
+        following, chance = conditioned(sensor.outcomes(beliefs))
         chance *= pomdp.mdp.discount * weights[:, None, None]
         return following.reshape(-1, size).T, chance.reshape(-1)
 

@@ -15,11 +15,11 @@ from jaxmdp.core.memory import require_room
 from jaxmdp.core.transitions.sampling import Dynamics, Lottery, entry, tickets
 from jaxmdp.inputs import in_range
 from jaxmdp.keys import as_keys, over_keys
+from jaxmdp.pomdp.bayes import Sensor
 from jaxmdp.pomdp.controllers import Controller, as_controller, clean, memoryless
-from jaxmdp.pomdp.filtering import Sensor
 from jaxmdp.pomdp.model import POMDP, require_pomdp
 from jaxmdp.pomdp.point_based import BeliefSolution
-from jaxmdp.simulation import Trajectory, outcome, require_steps
+from jaxmdp.simulation import Trajectory, recorded, require_steps
 
 
 @jax.tree_util.register_dataclass
@@ -101,7 +101,7 @@ def _belief_agent(pomdp: POMDP, choose: Callable[[Float[Array, "S"]], Any]) -> _
         return jnp.asarray(action, jnp.int32)
 
     def remember(_: Array, belief: Array, action: Array, seen: Array) -> Array:
-        return sensor.update(belief[:, None], action[None], seen[None])[0][:, 0]
+        return sensor.update(belief[None], action[None], seen[None])[0][0]
 
     return _Agent(lambda _: pomdp.mdp.initial, act, remember)
 
@@ -135,10 +135,7 @@ def _simulate(
         start = Lottery.of(mdp.initial).draw(start_ticket)
         first = start, agent.begin([agent_ticket]), pomdp._valid & agent.valid
         last, (actions, moves, seen) = lax.scan(step, first, [tickets(k, steps) for k in step_keys])
-        states, valid = jnp.concatenate([start[None], moves.state]), last[2]
-        paid = outcome(mdp, states[:-1], actions, moves, valid)
-        active = valid & ~entry(mdp.terminal, states[:-1])
-        states, actions, seen = (jnp.where(valid, x, -1) for x in (states, actions, seen))
-        return History(states, actions, paid.reward, paid.discount, active, seen)
+        hidden = recorded(mdp, start, actions, moves, last[2])
+        return History(**vars(hidden), observations=jnp.where(last[2], seen, -1))
 
     return over_keys(one, len(pomdp.batch_shape), key, None, (pomdp, policy))

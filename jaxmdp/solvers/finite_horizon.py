@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxmdp import inputs, policies
+from jaxmdp import inputs, policies, policy_checks
 from jaxmdp.core.horizon import plans as core
 from jaxmdp.core.horizon.induction import Follow, Rule, Schedule, discounted_count
 from jaxmdp.core.iteration.greedy import Maximum
@@ -18,7 +18,7 @@ from jaxmdp.core.scheduling.batching import over_batch
 from jaxmdp.evaluation import as_temperature
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process, require_model, signed
-from jaxmdp.simulation import checked_plan, checked_policy
+from jaxmdp.policy_checks import checked_plan, checked_policy
 from jaxmdp.solvers.priors import as_prior, as_soft_process
 from jaxmdp.solvers.solution import FiniteHorizonSolution, Status
 
@@ -159,7 +159,7 @@ def _optimizing(mdp: MDP, temperature: Any, prior: Any) -> tuple[Process, Rule, 
 
 def _following(mdp: MDP, given: Follow | Schedule, temperature: Any) -> tuple[Process, Rule, Array]:
     def follow(given: Follow) -> tuple[Follow, Array]:
-        policy, good = policies.clean(given.policy, mdp.terminal, mdp.available)
+        policy, good = policy_checks.clean(given.policy, mdp.terminal, mdp.available)
         paid = temperature is not None and policy.ndim == 2
         return Follow(policy, temperature * policies.entropy(policy) if paid else None), good
 

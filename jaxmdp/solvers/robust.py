@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
-from jaxmdp import inputs, policies
+from jaxmdp import inputs, policy_checks
 from jaxmdp.core.iteration.greedy import Maximum
 from jaxmdp.core.linear.implicit import Equation, FixedPoint
 from jaxmdp.core.process import Process, default_rtol
@@ -56,9 +56,7 @@ def evaluate_robust(
     `policy` is as for `evaluate`, and the rest as for `solve_robust`.
     """
     newton.require_discounting(mdp, "evaluate_robust")
-    policy = policies.as_policy(mdp, policy)
-    if not inputs.is_traced(policy):
-        policies.require_valid(mdp, policy)
+    policy = policy_checks.checked_policy(mdp, policy)
     return _evaluate_batch(mdp, policy, _as_radius(mdp, radius), bool(optimistic))
 
 
@@ -103,7 +101,7 @@ def _solve_batch(
 @functools.partial(jax.jit, static_argnums=3)
 def _evaluate_batch(mdp: MDP, policy: Array, radius: Array, optimistic: bool) -> Array:
     def one(mdp: MDP, policy: Array, radius: Array) -> Array:
-        policy, good = policies.clean(policy, mdp.terminal, mdp.available)
+        policy, good = policy_checks.clean(policy, mdp.terminal, mdp.available)
         respond = Partial(_follow, policy)
         nature = Nature.of(mdp, radius, optimistic)
         end = nature.play(respond, default_rtol(mdp.dtype) * _NATURES_SHARE, None)

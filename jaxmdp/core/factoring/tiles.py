@@ -54,8 +54,10 @@ class Tiled(NamedTuple):
 
         def substitute(backward: bool, step: Array, parts: Array) -> Array:
             row = self.num_blocks - 1 - step if backward else step
-            known = (row + 1, self.num_blocks) if backward else (0, row)
-            part = _add(_at(parts, row), *known, lambda k: product(row, k, _at(parts, k)))
+            first = row + 1 if backward else 0
+            part = _add(
+                _at(parts, row), first, first + step, lambda k: product(row, k, _at(parts, k))
+            )
             return _put(parts, product(row, row, part) if backward == transpose else part, row)
 
         parts = _in_blocks(vector, self, 0)

@@ -21,6 +21,7 @@ from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
 from jaxmdp.core.scheduling.batching import scheduled
 from jaxmdp.core.scheduling.sharding import varying_like
 from jaxmdp.core.transitions import Transitions
+from jaxmdp.core.transitions.dense import Stacked
 from jaxmdp.core.transitions.one_model import action_weights, arrivals, lookahead, mixture
 
 
@@ -63,6 +64,10 @@ def _kernel(horizon: int) -> Callable[..., tuple[Plan, Values]]:
         *,
         num_lanes: int,
     ) -> tuple[Plan, Values]:
+        # Lanes that share their transitions are swept by one product, which chains would not be.
+        shared = num_lanes > 1 and isinstance(transitions, Stacked) and transitions.shared
+        if isinstance(rule, Follow) and horizon > 1 and not shared:
+            transitions = lanes.stored(transitions.under(rule.policy))
         induction = Induction(transitions, rewards, discounting, rule, floating)
         return induction.run(lanes.widen(final, num_lanes), horizon, valid)
 
@@ -208,8 +213,12 @@ def _mixing_pays(process: Process, horizon: int) -> bool:
 
 def _powers(discounting: Discounting, horizon: int) -> Float[Array, "T"]:
     """The product of the discounts before each step. High ones multiply through their leak."""
-    discount, leak = (jnp.broadcast_to(x, horizon)[:-1] for x in discounting[:2])
+    discount, leak = discounting[:2]
     high = discount > 0.5
-    powers = jnp.exp(jnp.cumsum(jnp.log1p(-jnp.where(high, leak, 0))))
-    powers *= jnp.cumprod(jnp.where(high, 1, discount))
-    return jnp.pad(powers, (1, 0), constant_values=1)[:horizon]
+    logs, low = jnp.log1p(-jnp.where(high, leak, 0)), jnp.where(high, 1, discount)
+    if discount.ndim:
+        logs = jnp.pad(jnp.cumsum(logs[:-1]), (1, 0))
+    else:
+        logs *= jnp.arange(horizon, dtype=logs.dtype)
+    start, factors = varying_like(jnp.ones((), low.dtype), low), jnp.broadcast_to(low, horizon)
+    return jnp.exp(logs) * lax.scan(lambda power, x: (power * x, power), start, factors)[1]

@@ -122,10 +122,10 @@ def _reached(
 def _reaching(
     transitions: Transitions, policy: Array, terminal: Array, goal: Array, *, num_lanes: int
 ) -> Bool[Array, "S L"]:
-    chain, dtype = transitions.under(policy), jax.tree.leaves(transitions)[-1].dtype
+    chain = transitions.under(policy)
 
     def grow(found: Array) -> Array:
-        return found | (~terminal & (chain.expect(found.astype(dtype))[:, 0] > 0))
+        return found | (~terminal & (chain.expect(found.astype(chain.dtype))[:, 0] > 0))
 
     def by_closure(_: Array) -> Array:
         return lanes.largest(graph.closure(dense(chain, terminal) > 0) & found[None], 1)

@@ -164,6 +164,10 @@ class Interleaved:
         return cls(lanes.stored(lanes.from_batch(Stacked(rows)._tables)))
 
     @property
+    def dtype(self) -> jnp.dtype:
+        return self.tables.dtype
+
+    @property
     def num_terms(self) -> int:
         return len(self.tables)
 

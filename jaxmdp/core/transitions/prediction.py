@@ -1,6 +1,6 @@
 """Where distributions over one model's states move, when each takes a single action."""
 
-from typing import Any, NamedTuple, Self
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,67 +10,62 @@ from jaxtyping import Array, Float, Int
 from jaxmdp.core import lanes, successors
 from jaxmdp.core.products import dot
 from jaxmdp.core.successors import Successors, Transition
+from jaxmdp.core.transitions.sampling import entry
+
+T = TypeVar("T")
+
+# Up to here, each distribution reads its own action's matrix sooner than all share one product.
+MAX_GATHERED_STATES = 32
 
 
-class Predictor(NamedTuple):
-    """Transitions with the action first: `[A, next state, state]`, or tables `[A, S, K]`."""
+def after_each(transition: Transition, mass: Float[Array, "N S"]) -> Float[Array, "N A S"]:
+    if isinstance(transition, Successors):
+        return jax.vmap(jax.vmap(_pushed, (1, None)), (None, 0))(transition, mass)
+    return dot(mass, lax.collapse(transition, 1), (1, 0)).reshape(-1, *transition.shape[1:])
 
-    tables: Transition
-    given: Transition  # for a single lane, which need not wait for all the actions to be reordered
 
-    @classmethod
-    def of(cls, transition: Transition) -> Self:
-        if isinstance(transition, Successors):
-            return cls(jax.tree.map(lambda table: table.swapaxes(0, 1), transition), transition)
-        return cls(transition.transpose(1, 2, 0), transition)
+def after(
+    transition: Transition, mass: Float[Array, "N S"], action: Int[Array, "N"]
+) -> Float[Array, "N S"]:
+    if isinstance(transition, Successors):
+        return jax.vmap(lambda x, action: _pushed(_rows(transition, action), x))(mass, action)
+    if len(action) == 1:
+        return dot(_rows(transition, action[0]), mass[0], (0, 0))[None]
+    if len(transition) <= MAX_GATHERED_STATES:
+        return lanes.fused_total(entry(transition.swapaxes(0, 1), action) * mass[..., None], 1)
+    return entry(after_each(transition, mass), jnp.arange(len(mass), dtype=action.dtype), action)
 
-    def after_each(self, mass: Float[Array, "N S"]) -> Float[Array, "N A S"]:
-        if isinstance(self.tables, Successors):
-            return jax.vmap(jax.vmap(_pushed, (0, None)), (None, 0))(self.tables, mass)
-        return dot(mass, self.tables, (1, 2))
 
-    def after(self, mass: Float[Array, "S L"], action: Int[Array, "L"]) -> Float[Array, "S L"]:
-        if isinstance(self.tables, Successors):
-            return jax.vmap(lambda x, a: _pushed(self._table(a), x), -1, -1)(mass, action)
-        if len(action) == 1:
-            rows = lax.dynamic_index_in_dim(
-                successors.probabilities(self.given), action[0], 1, False
+def log_after(
+    transition: Transition, log_mass: Float[Array, "N S"], action: Int[Array, "N"]
+) -> Float[Array, "N S"]:
+    """`after` for logarithms, with each next state scaled by its own largest term."""
+
+    def one(log_mass: Array, action: Array) -> Array:
+        table = _rows(transition, action)
+        rows = successors.probabilities(table)
+        terms = jnp.where(rows > 0, log_mass[:, None], -jnp.inf)
+        lowest = jnp.full_like(log_mass, jnp.finfo(rows.dtype).min)
+        if isinstance(table, Successors):
+            peak = lowest.at[table.next_state].max(lax.stop_gradient(terms))
+            total = successors.gathered(
+                table, rows * jnp.exp(terms - successors.ahead(table, peak))
             )
-            return dot(rows, mass[:, 0], (0, 0))[:, None]
-        # One product for all the actions costs less than gathering a matrix for each lane.
-        if len(mass) <= lanes.SHORT_AXIS:
-            each = lanes.weighted_total(self.tables[..., None], mass[None, None], 2)
         else:
-            each = dot(self.tables, mass, (2, 0))
-        return lanes.under(action[None], each.swapaxes(0, 1))
+            peak = jnp.maximum(lowest, lax.stop_gradient(terms).max(0))
+            total = (rows * jnp.exp(terms - peak[None])).sum(0)
+        return peak + safe_log(total)
 
-    def log_after(self, log_mass: Float[Array, "S L"], action: Int[Array, "L"]) -> Array:
-        """`after` for logarithms, with each next state scaled by its own largest term."""
+    return jax.vmap(one)(log_mass, action)
 
-        def one(log_mass: Array, action: Array) -> Array:
-            table = self._table(action)
-            rows = successors.probabilities(table)
-            terms = log_mass[:, None] if isinstance(table, Successors) else log_mass[None]
-            terms = jnp.where(rows > 0, terms, -jnp.inf)
-            lowest = jnp.full_like(log_mass, jnp.finfo(rows.dtype).min)
-            if isinstance(table, Successors):
-                peak = lowest.at[table.next_state].max(lax.stop_gradient(terms))
-                flow = rows * jnp.exp(terms - successors.ahead(table, peak))
-                total = successors.gathered(table, flow)
-            else:
-                peak = jnp.maximum(lowest, lax.stop_gradient(terms).max(1))
-                total = (rows * jnp.exp(terms - peak[:, None])).sum(1)
-            return peak + safe_log(total)
 
-        return jax.vmap(one, -1, -1)(log_mass, action)
+def _rows(transition: T, action: Int[Array, ""]) -> T:
+    def pick(table: Array) -> Array:
+        if table.shape[1] == 1:
+            return table[:, 0]
+        return lax.dynamic_index_in_dim(table, action, 1, keepdims=False)
 
-    def _table(self, action: Int[Array, ""]) -> Any:
-        def pick(table: Array) -> Array:
-            return (
-                table[0] if len(table) == 1 else lax.dynamic_index_in_dim(table, action, 0, False)
-            )
-
-        return jax.tree.map(pick, self.tables)
+    return jax.tree.map(pick, transition)
 
 
 def _pushed(table: Successors, mass: Float[Array, "S"]) -> Float[Array, "S"]:

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jaxmdp.core import lanes
-from jaxmdp.core.successors import Successors, Transition, probabilities
+from jaxmdp.core.successors import IN_RANGE, Successors, Transition, probabilities
 from jaxmdp.core.transitions.one_model import absorbing
 
 # Probabilities are rounded to whole tickets. Unlike floats these add up exactly in any order, so
@@ -23,15 +23,20 @@ def tickets(key: PRNGKeyArray, *shape: int) -> UInt32[Array, "..."]:
     return jax.random.bits(key, shape, jnp.uint32) >> 1
 
 
+def flattened(table: Array, index: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
+    """The same entries by one index. XLA would store several side by side before it used them."""
+    if len(index) < 2 or math.prod(table.shape[: len(index)]) >= 2**31:
+        return table, index
+    flat = index[0]
+    for size, place in zip(table.shape[1:], index[1:], strict=False):
+        flat = size * flat + place
+    return lax.collapse(table, 0, len(index)), (flat,)
+
+
 def entry(table: Array, *index: Int[Array, "..."]) -> Array:
     """`table[index]`, without the cost of checking indices that are known to be in range."""
-    if len(index) > 1 and math.prod(table.shape[: len(index)]) < 2**31:
-        # XLA would store several indices side by side before it read them.
-        flat = index[0]
-        for size, place in zip(table.shape[1:], index[1:], strict=False):
-            flat = size * flat + place
-        table, index = lax.collapse(table, 0, len(index)), (flat,)
-    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    table, index = flattened(table, index)
+    return table.at[index].get(**IN_RANGE)
 
 
 def _running_totals(rows: Array) -> Array:

@@ -4,7 +4,6 @@ An action may tie with the best and yet only postpone it. Such an action is opti
 policy can pass through its state and leave for good, to loop elsewhere on *lasting* actions.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
@@ -49,10 +48,9 @@ def _all_at_once(transitions: Transitions, terminal: Array, tied: Array, lasting
     num_states, num_actions, _ = tied.shape
     itself = jnp.eye(num_states, dtype=bool)
     each_action = jnp.arange(num_actions)
-    dtype = next(x.dtype for x in jax.tree.leaves(transitions) if x.dtype.kind == "f")
 
     def edges(allowed: Bool[Array, "S A L"]) -> Bool[Array, "L S S"]:
-        chain = transitions.under(allowed.astype(dtype))
+        chain = transitions.under(allowed.astype(transitions.dtype))
         found = (dense(chain, terminal) > 0) & allowed.any(1)[:, None]
         return jnp.moveaxis(found, -1, 0)
 

@@ -10,7 +10,6 @@ with the size of what was summed to find each entry, which bounds its rounding.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -24,8 +23,6 @@ from jaxmdp.core.transitions import Transitions
 _MAX_ROUNDS = 12
 # Errors with equal signs, and three sets with random ones, which are rarely all small by chance.
 _NUM_PROBES = 4
-# The signs are compiled in, so they repeat after this many states.
-_PROBE_LENGTH = 8191
 
 
 class Term(NamedTuple):
@@ -199,12 +196,10 @@ class Expansion(NamedTuple):
         step_error = self.step_error(term)
         unresolved = step_error + self.rounding * jnp.abs(term.values)
         local = self.rounding * term.size + jnp.where(self.settled(term), 0, unresolved)[:, None]
-        length = min(len(step_error), _PROBE_LENGTH)
-        signs = np.random.default_rng(0).uniform(-2, 2, (_NUM_PROBES, length, 1))
-        signs[0] = 1
+        signs = lanes.scrambled(_NUM_PROBES * len(local), local.dtype).reshape(_NUM_PROBES, -1, 1)
 
         def probe(index: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-            sign = jnp.resize(jnp.asarray(signs, local.dtype)[index], (len(step_error), 1))
+            sign = jnp.where(index == 0, 1, 2 * signs[index])
             mean, values = self.split(sign * step_error)
             moved = jnp.abs(self.drift(values)[0]) + jnp.abs(mean)[:, None]
             return jnp.maximum(found[0], moved), jnp.maximum(found[1], jnp.abs(values))

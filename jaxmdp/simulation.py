@@ -136,15 +136,22 @@ def recorded(mdp: MDP, start: Array, actions: Array, moves: Move, valid: Array) 
     # A batch of runs is transposed here, once, and not again for each result.
     states, actions = lanes.stored((jnp.where(valid, states, -1), jnp.where(valid, actions, -1)))
     safe, taken = jnp.maximum(states, 0), jnp.maximum(actions, 0)
-    result = outcome(mdp, safe[:-1], taken, moves._replace(state=safe[1:]), valid)
-    active = valid & ~entry(mdp.terminal, safe[:-1])
-    return Trajectory(states, actions, result.reward, result.discount, active)
+    ended = lanes.stored(entry(mdp.terminal, safe))
+    move = moves._replace(state=safe[1:])
+    result = _outcome(mdp, safe[:-1], taken, move, valid, ended[:-1], ended[1:])
+    return Trajectory(states, actions, result.reward, result.discount, valid & ~ended[:-1])
 
 
 def outcome(mdp: MDP, state: Array, action: Array, move: Move, valid: Array) -> Step:
-    """What one model pays for these moves, and how they discount the future."""
-    reward = jnp.where(entry(mdp.terminal, state), 0, paid(mdp.reward, state, action, move))
-    terminated, spoiled = entry(mdp.terminal, move.state), nan_unless(valid)
+    """What one model pays for a move, and how that discounts the future."""
+    ends = entry(mdp.terminal, state), entry(mdp.terminal, move.state)
+    return _outcome(mdp, state, action, move, valid, *ends)
+
+
+def _outcome(
+    mdp: MDP, state: Array, action: Array, move: Move, valid: Array, ended: Array, terminated: Array
+) -> Step:
+    reward, spoiled = jnp.where(ended, 0, paid(mdp.reward, state, action, move)), nan_unless(valid)
     discount = jnp.where(terminated, 0, mdp.discount)
     return Step(
         jnp.where(valid, move.state, -1), reward * spoiled, discount * spoiled, terminated & valid

@@ -67,7 +67,7 @@ class _Agent:
     act: Callable[[Any, Array], Array]
     remember: Callable[[Any, Array, Array, Array], Array]  # from a memory, action and observation
     num_tickets: int = 0
-    valid: Array | bool = True
+    valid: Array | None = None  # None if only its actions can show that
 
 
 def _controller_agent(pomdp: POMDP, controller: Controller) -> _Agent:
@@ -123,17 +123,20 @@ def _simulate(
 
         def step(carry: tuple[Array, Array, Array], drawn: list[Array]) -> tuple[Any, Any]:
             state, memory, valid = carry
-            action, known = in_range(agent.act(drawn[2:], memory), mdp.num_actions)
+            action = agent.act(drawn[2:], memory)
+            if agent.valid is None:
+                action, known = in_range(action, mdp.num_actions)
+                valid &= known & entry(pomdp.available, action)
             move = dynamics.draw(drawn[0], state, action)
             seen = sights.draw(drawn[1], action, move.state)
             memory = agent.remember(drawn[2:], memory, action, seen)
-            valid &= known & entry(pomdp.available, action)
             return (move.state, memory, valid), (action, move, seen)
 
         start_key, *step_keys = jax.random.split(key, 3 + agent.num_tickets)
         start_ticket, agent_ticket = tickets(start_key, 2)
         start = Lottery.of(mdp.initial).draw(start_ticket)
-        first = start, agent.begin([agent_ticket]), pomdp._valid & agent.valid
+        valid = pomdp._valid if agent.valid is None else pomdp._valid & agent.valid
+        first = start, agent.begin([agent_ticket]), valid
         last, (actions, moves, seen) = lax.scan(step, first, [tickets(k, steps) for k in step_keys])
         hidden = recorded(mdp, start, actions, moves, last[2])
         return History(**vars(hidden), observations=jnp.where(last[2], seen, -1))

@@ -11,7 +11,7 @@ _MAX_PROCESSES = 12
 # The tests of the kernels, which differ between devices. The longest come first.
 _SUBJECTS = (
     *("accuracy", "batching", "cases", "derivatives", "successors", "undiscounted", "solve"),
-    *("average", "soft", "finite_horizon", "evaluation", "trajectories", "on_chip"),
+    *("average", "soft", "finite_horizon", "evaluation", "trajectories", "large_models", "on_chip"),
 )
 
 

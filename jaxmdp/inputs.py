@@ -76,9 +76,9 @@ def int32(name: str, array: Any) -> Array:
 
 def _narrowed(array: Any) -> Any:
     """Indices that are too large for 32 bits stay out of range, and do not wrap around."""
-    if array.dtype.itemsize <= 4:
+    if np.can_cast(array.dtype, np.int32):
         return array
-    return array.clip(None, np.iinfo(np.int32).max).clip(-(2**31), None)
+    return array.clip(max(np.iinfo(array.dtype).min, -(2**31)), array.dtype.type(2**31 - 1))
 
 
 def integers(name: str, value: Any) -> Any:
@@ -91,7 +91,7 @@ def integers(name: str, value: Any) -> Any:
     return np.array(_narrowed(value), np.int32)
 
 
-def indices(name: str, value: Any, size: int | None, shape: Shape) -> Int[Array, "..."]:
+def indices(name: str, value: Any, size: int | None, shape: Shape) -> Any:
     """States or actions, broadcast to `shape`. Concrete ones have to be below `size`, if given."""
     narrow = integers(name, value)
     require_broadcasts(name, narrow, shape)

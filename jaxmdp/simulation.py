@@ -189,7 +189,8 @@ def step(key: PRNGKeyArray, mdp: MDP, state: Any, action: Any) -> Step:
     if inputs.in_doubt(good):
         inputs.bounded("state", state, 0, mdp.num_states - 1)
         if not inputs.is_traced(choice, mdp.terminal, mdp.action_mask):
-            _require_available(mdp, *map(on_host, choice))
+            given = (np.broadcast_to(on_host(x), key.shape) for x in (state, action))
+            _require_available(mdp, *given)
     return result
 
 
@@ -197,7 +198,7 @@ def _require_available(mdp: MDP, state: np.ndarray, action: np.ndarray) -> None:
     with jax.ensure_compile_time_eval():
         available = mdp.action_mask if inputs.is_traced(mdp._action_reward) else mdp.available
     row = (*np.indices(mdp.batch_shape), state)
-    safe = action.clip(0, mdp.num_actions - 1)
+    safe = action.astype(int).clip(0, mdp.num_actions - 1)
     allowed = on_host(mdp.terminal)[row] | (on_host(available)[*row, safe] & (safe == action))
     if (index := inputs.first(~allowed)) is not None:
         raise ValueError(

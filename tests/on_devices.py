@@ -113,10 +113,23 @@ def one_model_and_many_policies_inside_shard_map():
 
         policy = jaxmdp.softmax_policy(mdp, logits)
         visits = jaxmdp.occupancy_finite_horizon(mdp, policy, 3)[0]
-        return jax.grad(plan)(logits) + visits + jaxmdp.backup(mdp, logits[:, 0])
+        mixing_time = jaxmdp.chains.mixing_time(jaxmdp.policy_transition(mdp, policy))
+        return jax.grad(plan)(logits) + mixing_time * visits + jaxmdp.backup(mdp, logits[:, 0])
 
     # Mismatched types show while tracing.
     assert jax.eval_shape(sharded(with_loops_outside_kernels), mdp, logits).shape == logits.shape
+
+
+def long_rows_and_histories_on_explicit_axes():
+    sharding, rng = NamedSharding(make_mesh(AxisType.Explicit), P("x")), np.random.default_rng(0)
+    transition, reward = batch_of(8, 20)
+    mdps = MDP(jax.device_put(transition, sharding), reward, DISCOUNT)
+    assert_allclose(mdps.transition, transition, rtol=1e-6)
+
+    tiger, seen = jaxmdp.problems.tiger(), rng.integers(2, size=(8, 5), dtype=np.int32)
+    beliefs, _ = jaxmdp.pomdp.filter_history(tiger, 0, jax.device_put(seen, sharding))
+    odds = (0.85 / 0.15) ** (2 * seen - 1).sum(1)
+    assert_allclose(np.asarray(beliefs)[:, -1, 1], odds / (1 + odds), rtol=1e-5)
 
 
 def a_dense_model_by_state():
@@ -215,6 +228,7 @@ if __name__ == "__main__":
         a_nested_batch_on_automatic_axes()
         a_batch_on_explicit_axes()
         one_model_and_many_policies_inside_shard_map()
+        long_rows_and_histories_on_explicit_axes()
         a_dense_model_by_state()
         successors_by_state()
         average_reward_by_state()

@@ -166,3 +166,22 @@ def test_arguments_of_the_wrong_kind():
         jaxmdp.solve(TRANSITION)
     with pytest.raises(ValueError, match="Build a new MDP"):
         MDP(**GOOD).replace(transition=np.ones((1, 1, 1)), reward=[0])
+
+
+def test_a_fault_in_a_large_batch_is_named():
+    transition, reward = np.full((9000, 2, 2, 2), 0.5), np.zeros((9000, 2, 2))
+    assert MDP(transition, reward, 0.9)._valid.all()
+    reward[8999, 1, 0] = np.nan
+    with pytest.raises(ValueError, match=r"reward\[8999, 1, 0\] is nan"):
+        MDP(transition, reward, 0.9)
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("dtype", ["int8", "uint32", "uint64"])
+@pytest.mark.parametrize("array", [np.array, jnp.array])
+def test_indices_of_any_integer_type(array, dtype):
+    mdp, key = MDP(np.eye(2)[[[0, 1], [1, 0]]], [[0, 3], [1, 0]], 0.5), jax.random.key(0)
+    assert jaxmdp.step(key, mdp, array(0, dtype), array(1, dtype)).reward == 3
+    largest = np.iinfo(dtype).max
+    with pytest.raises(ValueError, match=f"action is {largest}"):
+        jaxmdp.step(key, mdp, 0, array(largest, dtype))

@@ -62,6 +62,20 @@ def test_a_hidden_markov_model_recovers_a_state_too_unlikely_for_a_float():
     assert_allclose(slope, 100 / 0.9 - 100 / 0.1, rtol=1e-3)
 
 
+@pytest.mark.parametrize("seen", [[1, 1], [1, 1, 1]])
+def test_a_very_unlikely_observation_spoils_no_derivative(seen):
+    observation = np.float32([[[0.5, 0.5]] * 3 + [[1, 1e-25]]])
+    model = POMDP(jaxmdp.reward_process(np.eye(4)[[1, 2, 3, 3]], np.zeros(4), 0.9), observation)
+
+    def likelihood(observation):
+        changed = model.replace(observation=observation)
+        return pomdp.filter_history(changed, None, seen, belief=np.eye(4)[0]).log_likelihood
+
+    gradient = jax.jit(jax.grad(likelihood))(observation)[0]
+    assert_allclose(gradient[:3], [[0, 0], [-1, 1], [-1, 1]], atol=1e-6)
+    assert_allclose(gradient[3, 1], 1e25 * (len(seen) - 2), rtol=1e-5)
+
+
 def test_many_histories_are_filtered_in_groups(rng):
     transition, _, observation = tiger_arrays()
     actions, seen = rng.integers(3, size=(64, 9)), rng.integers(2, size=(64, 9))
@@ -69,6 +83,35 @@ def test_many_histories_are_filtered_in_groups(rng):
     for beliefs, total, *history in zip(*filtered, actions, seen, strict=True):
         expected = pomdp_reference.forward(transition, observation, np.full(2, 0.5), *history)
         assert_allclose([*beliefs[-1], total], np.hstack(expected), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_histories_of_a_large_model_wait_for_their_actions(rng):
+    """The actions are far from equally common, and the last history is impossible."""
+    (transition, reward), start = models.fast_mixing(rng, 257, 3), np.full(257, 1 / 257)
+    observation = np.pad(rng.dirichlet([1, 1], (3, 257)), ((0, 0), (0, 0), (0, 1)))
+    actions, seen = rng.choice(3, (37, 6), p=[0.8, 0.15, 0.05]), rng.integers(2, size=(37, 6))
+    seen[-1, 3] = 2
+    model = POMDP(MDP(transition, reward, 0.9), observation)
+    filtered = jax.device_get(pomdp.filter_history(model, actions, seen))
+    for run, steps in itertools.product(range(36), (2, 6)):
+        history = actions[run, :steps], seen[run, :steps]
+        belief, total = pomdp_reference.forward(transition, observation, start, *history)
+        assert_allclose(filtered.beliefs[run, steps], belief, rtol=1e-5)
+        assert steps < 6 or np.isclose(filtered.log_likelihood[run], total, rtol=1e-5)
+    assert filtered.log_likelihood[-1] == -np.inf
+    assert_array_equal(np.isnan(filtered.beliefs[-1]).all(1), np.arange(7) > 3)
+
+    def likelihood(start):
+        return pomdp.filter_history(model, actions, seen, belief=start).log_likelihood[0]
+
+    # The likelihood is linear in the start.
+    known = [
+        pomdp_reference.forward(transition, observation, state, actions[0], seen[0])[1]
+        for state in np.eye(257)
+    ]
+    expected = np.exp(known) / np.exp(known).mean() - 1
+    assert_allclose(jax.grad(likelihood)(start), expected, atol=1e-5)
 
 
 def test_an_impossible_observation_is_reported():

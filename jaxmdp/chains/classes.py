@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Int
 from jaxmdp.chains.arguments import Matrix, as_chain, as_matrices, for_each
 from jaxmdp.core import lanes
 from jaxmdp.core.scheduling.gate import if_needed
+from jaxmdp.core.scheduling.sharding import varying_like
 
 
 def communicating_classes(transition: Any) -> Int[Array, "*batch S"]:
@@ -82,7 +83,7 @@ def _by_detours(matrix: Matrix, reach: Bool[Array, "S S"]) -> Int[Array, "S"]:
         return found | lanes.largest(edges & found[:, None], 0), depth + (~found).astype(jnp.int32)
 
     roots = _first_in_class(reach) == jnp.arange(size, dtype=jnp.int32)
-    start = roots, jnp.zeros(size, jnp.int32)
+    start = varying_like((roots, jnp.zeros(size, jnp.int32)), matrix)
     _, depth = lax.while_loop(lambda carry: ~carry[0].all(), search, start)
     detours = jnp.where(edges, depth[:, None] + 1 - depth[None], 0)
 
@@ -96,5 +97,5 @@ def _by_detours(matrix: Matrix, reach: Bool[Array, "S S"]) -> Int[Array, "S"]:
         rest = largest_in_class(jnp.minimum(above, divisor[:, None] - above))
         return jnp.where(rest > 0, rest, divisor), (rest > 0).any()
 
-    first = largest_in_class(detours), jnp.array(True)
+    first = varying_like((largest_in_class(detours), jnp.array(True)))
     return lax.while_loop(lambda carry: carry[1], divide, first)[0]

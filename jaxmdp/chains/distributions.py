@@ -21,6 +21,7 @@ from jaxmdp.chains.classes import membership, periods, recurrent_labels
 from jaxmdp.core import lanes
 from jaxmdp.core.process import default_rtol
 from jaxmdp.core.products import dot, matmul
+from jaxmdp.core.scheduling.sharding import varying_like
 
 # Squaring a matrix takes about as long as one product with a vector for every this many states.
 _STATES_PER_PRODUCT = 8
@@ -136,7 +137,8 @@ def _mixing(matrix: Matrix, tolerance: Array) -> Float[Array, ""]:
             count += taken.astype(jnp.int32)
             return jnp.where(taken, further, far), count, taken & (count < most)
 
-        return lax.while_loop(lambda carry: carry[2], advance, (far, jnp.int32(0), most > 0))[:2]
+        start = varying_like((far, jnp.int32(0), most > 0))
+        return lax.while_loop(lambda carry: carry[2], advance, start)[:2]
 
     def add_digit(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         far, steps, bits = carry

@@ -64,7 +64,10 @@ class Sensor(NamedTuple):
 def conditioned(joint: Float[Array, "... S"]) -> tuple[Float[Array, "... S"], Float[Array, "..."]]:
     """Joint probabilities divided by their sum, or 0 if that is 0, and the sum."""
     total = row_totals(joint)
-    return joint / jnp.where(total > 0, total, 1)[..., None], total
+    divisor = jnp.where(total > 0, total, 1)
+    # Dividing in two steps keeps a tiny total from being squared in the derivatives.
+    scale = lax.stop_gradient(divisor)
+    return joint / scale[..., None] * (1 / (divisor / scale))[..., None], total
 
 
 def row_totals(rows: Float[Array, "... S"]) -> Float[Array, "..."]:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp import inputs
 from jaxmdp.core.memory import require_room
+from jaxmdp.core.scheduling import sharding
 from jaxmdp.core.scheduling.gate import if_needed
 from jaxmdp.core.transitions.sampling import entry
 from jaxmdp.inputs import in_range
@@ -75,17 +76,13 @@ def _checked_run(
         raise ValueError("observations is a single number, but must have a time axis.")
     size, time = pomdp.num_states, () if one_step else seen.shape[-1:]
     start = pomdp.mdp.initial if belief is None else shaped_beliefs(belief, size, pomdp.dtype)
-    leading = (x.shape if one_step else x.shape[:-1] for x in (taken, seen))
-    runs = _runs(
-        pomdp.batch_shape,
-        belief=start.shape[:-1],
-        actions=next(leading),
-        observations=next(leading),
-    )
+    last = None if one_step else -1
+    leading = {"actions": taken.shape[:last], "observations": seen.shape[:last]}
+    runs = _runs(pomdp.batch_shape, belief=start.shape[:-1], **leading)
     inputs.require_broadcasts("actions", taken, runs + time)
     require_room("beliefs", (*runs, sum(time) + 1, size), pomdp.dtype)
     result, good = _filter_batch(pomdp, start, taken, seen, runs, time)
-    if inputs.in_doubt(good):
+    if 0 in runs + time or inputs.in_doubt(good):
         if belief is not None:
             as_beliefs(start, size, pomdp.dtype)
         inputs.bounded("actions", actions, 0, pomdp.num_actions - 1)
@@ -128,24 +125,25 @@ def _filter_batch(
         shape = math.prod(outer), *pomdp.batch_shape, math.prod(last)
         return jnp.broadcast_to(array, runs + last).reshape(shape)
 
-    function = _filter
-    for _ in pomdp.batch_shape:
-        function = jax.vmap(function, (0, 1, 1, 1), 1)
-    found = function(pomdp, flat(belief, belief.shape[-1:]), flat(actions, time), flat(seen, time))
-    beliefs, log_likelihood, good = (x.reshape(outer + x.shape[1:]) for x in found)
+    def run(pomdp: POMDP, *histories: Array) -> list[Array]:
+        function = _one_model
+        for _ in pomdp.batch_shape:
+            function = jax.vmap(function, (0, 1, 1, 1), 1)
+        found = function(pomdp, *map(flat, histories, (belief.shape[-1:], time, time)))
+        return [x.reshape(outer + x.shape[1:]) for x in found]
+
+    beliefs, log_likelihood, good = sharding.mapped(run, 0, pomdp, belief, actions, seen)
     if time:
         return (beliefs, log_likelihood), good.all()
     return (beliefs[..., -1, :], jnp.exp(log_likelihood)), good.all()
 
 
-def _filter(
+def _one_model(
     pomdp: POMDP, start: Float[Array, "N S"], actions: Int[Array, "N T"], seen: Int[Array, "N T"]
 ) -> tuple[Array, Array, Bool[Array, "N"]]:
     start, good = normalize(start)
-    (taken, known_actions), (safe, known) = (
-        in_range(actions, pomdp.num_actions),
-        in_range(seen, pomdp.num_observations),
-    )
+    taken, known_actions = in_range(actions, pomdp.num_actions)
+    safe, known = in_range(seen, pomdp.num_observations)
     known &= known_actions
     good &= if_needed(
         ~(known.all() & pomdp.available.all()),

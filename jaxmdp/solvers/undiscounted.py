@@ -15,7 +15,7 @@ from jaxmdp.core.iteration.choice import Method
 from jaxmdp.core.iteration.greedy import Greedy, Maximum
 from jaxmdp.core.process import Discounting, Process, Rewards, default_rtol
 from jaxmdp.core.scheduling.batching import scheduled
-from jaxmdp.core.scheduling.gate import if_needed, only_if_needed
+from jaxmdp.core.scheduling.gate import if_any_needs, if_needed, only_if_needed
 from jaxmdp.core.transitions import Transitions
 from jaxmdp.core.undiscounted import bias_iteration, detours
 from jaxmdp.core.undiscounted.expansion import LongRun
@@ -112,14 +112,12 @@ def finish(
     wanted = applies & (start.status != Status.INVALID.value)
 
     def improve() -> Best:
-        (transition, rewards, discounting), steps = (
-            process,
-            steps_left(wanted, limits.allowed, start),
-        )
+        transition, rewards, discounting = process
+        steps = steps_left(wanted, limits.allowed, start)
         trial = _confirm_ending(transition, rewards, discounting.terminal, start.actions, steps)
         return _after(trial, process, wanted, limits, start)
 
-    return if_needed(wanted, improve, skipped)
+    return if_any_needs(wanted, improve, skipped)
 
 
 def steps_left(wanted: Array, limit: Int[Array, "..."], start: newton.Optimum) -> Int[Array, "..."]:

@@ -10,6 +10,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool
 
+from jaxmdp.core import lanes
 from jaxmdp.core.scheduling.batching import batch_size, collected
 from jaxmdp.core.scheduling.sharding import varying_like
 
@@ -37,26 +38,29 @@ def for_any_member(flag: Array) -> Array:
     return largest_of_members(flag)
 
 
-def if_needed(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
-    """`compute()` if `needed`. If one member of a batch needs it, all pay for it.
+def if_any_needs(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` for every member of a batch, if one of them needs it.
 
     Never differentiate this: the branch not taken would fill a copy of the other's inputs.
     """
     if jax.sharding.get_abstract_mesh().manual_axes:
         otherwise = varying_like(otherwise, needed, jax.eval_shape(compute))
-
-    def choose() -> T:
-        return jax.tree.map(lambda new, old: jnp.where(needed, new, old), compute(), otherwise)
-
-    return lax.cond(for_any_member(needed), choose, lambda: otherwise)
+    return lax.cond(
+        for_any_member(needed), lambda: varying_like(compute(), otherwise), lambda: otherwise
+    )
 
 
-def _round_width(size: int, arguments: Any) -> int:
+def if_needed(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
+    """`if_any_needs`, but the members that have no need keep `otherwise`."""
+    return if_any_needs(needed, lambda: lanes.select(needed, compute(), otherwise), otherwise)
+
+
+def _round_width(size: int, arguments: Any, mapped: Any) -> int:
     width = max(-(-size // _ROUNDS), _MIN_WIDTH)
     if jax.default_backend() != "cpu" or size <= _MIN_WIDTH:
         return width
-    total = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arguments))
-    return max(1, min(width, _CPU_ROUND_BYTES * size // total))
+    sizes = jax.tree.map(lambda x, own: own * x.size * x.dtype.itemsize, arguments, mapped)
+    return max(1, min(width, _CPU_ROUND_BYTES * size // (1 + sum(jax.tree.leaves(sizes)))))
 
 
 def only_if_needed(function: Callable[..., T]) -> Callable[[Array, Any, T], T]:
@@ -73,7 +77,7 @@ def only_if_needed(function: Callable[..., T]) -> Callable[[Array, Any, T], T]:
     @run.def_vmap
     def run_mapped(size: int, mapped: Any, needed: Array, arguments: Any, otherwise: T) -> Any:
         all_mapped = jax.tree.map(lambda _: True, otherwise)
-        width = _round_width(size, arguments)
+        width = _round_width(size, arguments, mapped[1])
         if size <= width:
             axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
             return jax.vmap(in_place, axes)(needed, arguments, otherwise), all_mapped

@@ -138,7 +138,7 @@ class _Jumps(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Split(LaneFirst):
-    """A `Part` for each lane, with the lane first."""
+    """A `Part` for each lane, with the lane first. `Listed` is the case of a single device."""
 
     parts: Part
 

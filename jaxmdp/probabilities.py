@@ -50,7 +50,7 @@ def _total_or_nan(rows: Float[Array, "*rows N"]) -> Float[Array, "*rows"]:
         return jnp.where(entries < -_FLOAT32_EPS, jnp.nan, jnp.maximum(entries, 0))
 
     if rows.shape[-1] > lanes.SHORT_AXIS:
-        return rows.sum(-1) + lanes.fused_total(checked(rows) - rows, rows.ndim - 1)
+        return checked(rows).sum(-1)
     # Checked before they are sliced, the rows would be stored a second time.
     return functools.reduce(lax.add, map(checked, jnp.unstack(rows, axis=-1)))
 

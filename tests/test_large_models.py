@@ -9,7 +9,7 @@ import jaxmdp
 from jaxmdp import MDP, chains
 from jaxmdp.core.factoring import tiles
 from jaxmdp.core.scheduling import batching
-from jaxmdp.core.transitions import patching
+from jaxmdp.core.transitions import dense, patching
 from tests import models, reference
 from tests.reference import relative_error
 from tests.test_successors import shortened
@@ -41,15 +41,19 @@ def test_tiles_solve_every_entry_accurately(rng, num_matrices, num_vectors, tran
 @pytest.mark.slow
 def test_hard_models_factored_in_tiles(rng, monkeypatch):
     monkeypatch.setattr(tiles, "MIN_STATES", 81)
+    monkeypatch.setattr(dense, "_MIN_CHUNKED_STATES", 81)
+    monkeypatch.setattr(dense, "_CHUNK_ENTRIES", 10_000)
     monkeypatch.setattr(batching, "MIN_STATES_FOR_SPEED", 81)
     transition, reward = models.assorted(rng, 83, 2, np.float32, each=1)
     mdps = MDP(transition, reward, 0.9999)
     solution = jax.device_get(jaxmdp.solve(mdps))
     visits = np.asarray(jaxmdp.occupancy(mdps, solution.actions)).sum(2)
+    earned = np.asarray(jaxmdp.evaluate(mdps, solution.actions))
     assert solution.converged.all()
     for index, model in enumerate(zip(transition, reward, strict=True)):
         scale = reference.optimum(model[0], np.abs(model[1]), 0.9999).max()
-        assert_allclose(solution.values[index], reference.optimum(*model, 0.9999), 0, 1e-5 * scale)
+        for values in (solution.values, earned):
+            assert_allclose(values[index], reference.optimum(*model, 0.9999), 0, 1e-5 * scale)
         expected = reference.visits(model[0], 0.9999, solution.actions[index]).mean(0)
         assert relative_error(visits[index], expected) <= 1e-5
 

@@ -95,7 +95,7 @@ def fused_total(array: Array, axis: int) -> Array:
 
     def in_pairs(array: Array) -> Array:
         zero, add = jnp.zeros((), array.dtype), functools.partial(jax.tree.map, lax.add)
-        return lax.max(*lax.reduce((array, array), (zero, zero), add, (axis,)))
+        return lax.add(*lax.reduce((array, jnp.zeros_like(array)), (zero, zero), add, (axis,)))
 
     return lax.platform_dependent(array, cpu=in_pairs, default=lambda array: array.sum(axis))
 

@@ -1,6 +1,7 @@
 """Dense transitions over lanes, in the layout that suits their size and platform."""
 
 import dataclasses
+import functools
 from typing import NamedTuple, Self
 
 import jax
@@ -14,6 +15,9 @@ from jaxmdp.core.process import Discounting
 from jaxmdp.core.products import dot, times
 from jaxmdp.core.transitions import flows
 from jaxmdp.core.transitions.lane_first import LaneFirst
+
+# A CPU takes the terms for a large chain in chunks that stay in its cache.
+_MIN_CHUNKED_STATES, _CHUNK_ENTRIES = 512, 2**15
 
 
 @jax.tree_util.register_dataclass
@@ -60,15 +64,42 @@ class Stacked(LaneFirst):
 
         Differences are taken first, so rounding is relative to the second result.
         """
+        if self._shape[1] == 1:
+            whole = functools.partial(self._chain_drift, values, self.num_terms)
+            chunk = _CHUNK_ENTRIES // (self.num_terms * max(len(self.rows), values.shape[1]))
+            if self.num_terms < _MIN_CHUNKED_STATES or not chunk:
+                return whole()
+            return lax.platform_dependent(
+                cpu=lambda: self._chain_drift(values, chunk), default=whole
+            )
         change = values.T[:, None] - values.T[..., None]
+        mean, size = (
+            jnp.moveaxis(self._each_state(x, 1), 0, -1) for x in (change, jnp.abs(change))
+        )
+        return mean, size
 
-        def mean(change: Float[Array, "L S S"]) -> Float[Array, "S A L"]:
-            if self._shape[1] > 1:
-                return jnp.moveaxis(self._each_state(change, 1), 0, -1)
-            # A product for each single row would take a CPU ten times as long.
-            return Stacked(self.rows * change).expect(jnp.ones_like(values[:, :1]))
+    def _chain_drift(self, values: Float[Array, "S L"], chunk: int) -> tuple[Array, Array]:
+        """`drift`, `chunk` rows at a time. A product for each row takes ten times as long."""
+        size, ones = len(values), jnp.ones_like(values[:, :1])
 
-        return mean(change), mean(jnp.abs(change))
+        def means(start: Array | int) -> tuple[Array, Array]:
+            rows, here = (
+                lax.dynamic_slice_in_dim(x, start, chunk, 1) for x in (self.rows, values.T)
+            )
+            flow = rows * (values.T[:, None] - here[..., None])
+            return times(flow, ones)[:, None], times(jnp.abs(flow), ones)[:, None]
+
+        def add(index: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+            # Slices are clamped, so a short last chunk overlaps the one before it.
+            put = functools.partial(
+                lax.dynamic_update_slice_in_dim, start_index=index * chunk, axis=0
+            )
+            return jax.tree.map(put, found, means(index * chunk))
+
+        if chunk == size:
+            return means(0)
+        empty = jnp.zeros((size, 1, max(len(self.rows), values.shape[1])), values.dtype)
+        return lax.fori_loop(0, -(-size // chunk), add, (empty, empty))
 
     def under(self, policy: Array) -> Self:
         """The one-action chain that actions `[S, L]` or probabilities `[S, A, L]` induce."""

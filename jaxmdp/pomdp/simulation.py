@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxmdp import inputs
 from jaxmdp.core.memory import require_room
-from jaxmdp.core.transitions.sampling import Dynamics, Lottery, entry, tickets
+from jaxmdp.core.transitions.sampling import Dynamics, Lottery, entry, packed_tickets, tickets
 from jaxmdp.inputs import in_range
 from jaxmdp.keys import as_keys, over_keys
 from jaxmdp.pomdp.bayes import Sensor
@@ -137,7 +137,9 @@ def _simulate(
         start = Lottery.of(mdp.initial).draw(start_ticket)
         valid = pomdp._valid if agent.valid is None else pomdp._valid & agent.valid
         first = start, agent.begin([agent_ticket]), valid
-        last, (actions, moves, seen) = lax.scan(step, first, [tickets(k, steps) for k in step_keys])
+        last, (actions, moves, seen) = lax.scan(
+            step, first, [packed_tickets(k, steps) for k in step_keys]
+        )
         hidden = recorded(mdp, start, actions, moves, last[2])
         return History(**vars(hidden), observations=jnp.where(last[2], seen, -1))
 

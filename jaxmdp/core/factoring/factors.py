@@ -16,7 +16,7 @@ from jaxmdp.core.process import Discounting
 from jaxmdp.core.products import matmul, times
 
 # Wide enough for matrix products to do most of the work.
-_BLOCK_SIZES = (256, 64)
+_WIDE_BLOCK, _NARROW_BLOCK = 256, 64
 # Products of 250 states take a CPU half as long again as those of 256.
 _ALIGNMENT = 16
 # At 32 and 64 states a CPU inverts a system 2.4 times as fast as LAPACK factors it, and as fast as
@@ -136,7 +136,7 @@ def invert(flow: Float[Array, "L S S"], leak: Float[Array, "L S"]) -> Float[Arra
     size = flow.shape[-1]
     if size <= MAX_ELIMINATED_STATES:
         return _eliminate(flow, leak[..., None], 1, _PIVOTS_LANE_FIRST)
-    block = block_size(size, next(block for block in _BLOCK_SIZES if 2 * block < size + 64))
+    block = block_size(size, _WIDE_BLOCK if size > 2 * _WIDE_BLOCK else _NARROW_BLOCK)
     extra = (0, -size % block)
     columns = jnp.arange(size + extra[1])
 

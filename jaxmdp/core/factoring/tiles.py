@@ -19,8 +19,9 @@ from jaxmdp.core.products import matmul, times
 
 T = TypeVar("T")
 
-# From here a CPU does this sooner than it inverts, and from the second sooner than LAPACK factors.
-MIN_STATES, MIN_STATES_FOR_SPEED = 256, 900
+# From the first a CPU does this sooner than it inverts. From the second it is twice as fast as
+# LAPACK, which makes up for two more seconds of compiling.
+MIN_STATES, MIN_STATES_FOR_SPEED = 256, 1500
 # More blocks would need less arithmetic, but in products that are too small to run at full speed.
 _NUM_BLOCKS, _MAX_TILE = 4, 512
 
@@ -52,17 +53,16 @@ class Tiled(NamedTuple):
             tile = self.tile(column, row) if transpose else self.tile(row, column)
             return times(tile, part, transpose)
 
-        def substitute(backward: bool, step: Array, parts: Array) -> Array:
-            row = self.num_blocks - 1 - step if backward else step
-            first = row + 1 if backward else 0
-            part = _add(
-                _at(parts, row), first, first + step, lambda k: product(row, k, _at(parts, k))
-            )
-            return _put(parts, product(row, row, part) if backward == transpose else part, row)
+        # One loop goes forward and then back, since two would take longer to compile.
+        def substitute(step: Array, parts: Array) -> Array:
+            backward = step >= count
+            row = jnp.where(backward, 2 * count - 1 - step, step)
+            first, stop = jnp.where(backward, row + 1, 0), jnp.where(backward, count, row)
+            part = _add(_at(parts, row), first, stop, lambda k: product(row, k, _at(parts, k)))
+            return _put(parts, jnp.where(backward == transpose, product(row, row, part), part), row)
 
-        parts = _in_blocks(vector, self, 0)
-        for backward in (False, True):
-            parts = _loop(0, self.num_blocks, functools.partial(substitute, backward), parts)
+        count = self.num_blocks
+        parts = _loop(0, 2 * count, substitute, _in_blocks(vector, self, 0))
         return lax.collapse(parts, 0, 2)[: len(vector)]
 
 

@@ -23,6 +23,12 @@ def tickets(key: PRNGKeyArray, *shape: int) -> UInt32[Array, "..."]:
     return jax.random.bits(key, shape, jnp.uint32) >> 1
 
 
+def packed_tickets(key: PRNGKeyArray, count: int) -> UInt32[Array, "count"]:
+    """Other `tickets`, for half the work: a new key holds two words, and `bits` keeps just one."""
+    words = jax.random.key_data(key).size
+    return jax.random.key_data(jax.random.split(key, -(-count // words))).ravel()[:count] >> 1
+
+
 def flattened(table: Array, index: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
     """The same entries by one index. XLA would store several side by side before it used them."""
     if len(index) < 2 or math.prod(table.shape[: len(index)]) >= 2**31:

@@ -86,18 +86,23 @@ def weighted_total(array: Array, weights: Array, axis: int) -> Array:
     return functools.reduce(lax.add, map(jnp.multiply, _terms(array, axis), _terms(weights, axis)))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def fused_total(array: Array, axis: int) -> Array:
-    """A sum that a CPU takes as it computes the terms.
+def fused_totals(pair: tuple[Array, Array], axis: int) -> tuple[Array, Array]:
+    """Two sums that a CPU takes as it computes their terms.
 
     A plain sum goes to a library, for which XLA stores every term first. A pair of sums does not.
     """
 
-    def in_pairs(array: Array) -> Array:
-        zero, add = jnp.zeros((), array.dtype), functools.partial(jax.tree.map, lax.add)
-        return lax.add(*lax.reduce((array, jnp.zeros_like(array)), (zero, zero), add, (axis,)))
+    def together(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        zero, add = jnp.zeros((), pair[0].dtype), functools.partial(jax.tree.map, lax.add)
+        return lax.reduce(pair, (zero, zero), add, (axis,))
 
-    return lax.platform_dependent(array, cpu=in_pairs, default=lambda array: array.sum(axis))
+    apart = functools.partial(jax.tree.map, lambda array: array.sum(axis))
+    return lax.platform_dependent(pair, cpu=together, default=apart)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def fused_total(array: Array, axis: int) -> Array:
+    return lax.add(*fused_totals((array, jnp.zeros_like(array)), axis))
 
 
 fused_total.defjvp(lambda axis, x, change: (fused_total(x[0], axis), change[0].sum(axis)))

@@ -83,28 +83,34 @@ def reweighted(transition: Transition, rows: Float[Array, "S A N"]) -> Transitio
     return Successors(transition.next_state, rows) if isinstance(transition, Successors) else rows
 
 
-def mean_of(
-    table: Successors,
-    values: Float[Array, "S"],
-    term: Callable[[Array, Array], Array] = lambda there, here: there,
-    own: Float[Array, "S"] | None = None,
-) -> Float[Array, "S A"]:
-    """The mean `term` of the next state's value and this one's. Not for differentiating.
+def mean_of(table: Successors, values: Float[Array, "S"]) -> Float[Array, "S A"]:
+    """The mean of `values` at the next state. Not for differentiating."""
+    if table.probability.shape[2] <= _FEW_SUCCESSORS:
+        return _written_out(table, lambda part: part.probability * ahead(part, values))
+    # Each outcome would otherwise repeat the steps that made the values.
+    return lanes.fused_total(table.probability * ahead(table, lanes.computed_once(values)), 2)
 
-    A table that holds only some of the states needs their `own` values.
-    """
-    here, size = (values if own is None else own)[:, None, None], table.probability.shape[2]
 
-    def terms(table: Successors) -> Array:
-        return table.probability * term(ahead(table, values), here)
+def drift_of(
+    table: Successors, values: Float[Array, "S"], own: Float[Array, "R"]
+) -> tuple[Float[Array, "R A"], Float[Array, "R A"]]:
+    """The mean change from the table's `own` values to the next, and the mean size of that."""
 
+    def flow(part: Successors) -> Array:
+        return part.probability * (ahead(part, values) - own[:, None, None])
+
+    if table.probability.shape[2] <= _FEW_SUCCESSORS:
+        return _written_out(table, flow), _written_out(table, lambda part: jnp.abs(flow(part)))
+    values = lanes.computed_once(values)
+    terms = flow(table)
+    return lanes.fused_totals((terms, jnp.abs(terms)), 2)
+
+
+def _written_out(table: Successors, terms: Callable[[Successors], Array]) -> Float[Array, "S A"]:
     def column(place: int) -> Array:
         return terms(jax.tree.map(lambda x: x[..., place : place + 1], table))[..., 0]
 
-    if size <= _FEW_SUCCESSORS:
-        return functools.reduce(lax.add, map(column, range(size)))
-    values = lanes.computed_once(values)  # or each outcome would repeat the steps that made them
-    return lanes.fused_total(terms(table), 2)
+    return functools.reduce(lax.add, map(column, range(table.probability.shape[2])))
 
 
 def gathered(table: Successors, flow: Float[Array, "S A K"], size: int = 0) -> Float[Array, "S"]:

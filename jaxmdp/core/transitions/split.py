@@ -53,20 +53,17 @@ class Part:
 
     def expect(self, values: Float[Array, "S"]) -> Float[Array, "S A"]:
         if isinstance(self.table, Successors):
-            return self.whole(successors.mean_of(self.table, values, own=self.own(values)))
+            return self.whole(successors.mean_of(self.table, values))
         return self.whole(dot(self.table, values, (2, 0)))
 
-    def change(self, values: Float[Array, "S"], size: bool = False) -> Float[Array, "S A"]:
-        """The mean change of `values` over one step, or the mean `size` of that change."""
-
-        def term(there: Array, here: Array) -> Array:
-            return jnp.abs(there - here) if size else there - here
-
-        here = self.own(values)
+    def drift(self, values: Float[Array, "S"]) -> tuple[Array, Array]:
+        """The mean change of `values` over one step, and the mean size of that change."""
         if isinstance(self.table, Successors):
-            return self.whole(successors.mean_of(self.table, values, term, here))
-        terms = self.table * term(values, here[:, None, None])
-        return self.whole(dot(terms, jnp.ones_like(values), (2, 0)))
+            mean, size = successors.drift_of(self.table, values, self.own(values))
+        else:
+            flow = self.table * (values - self.own(values)[:, None, None])
+            mean, size = (dot(x, jnp.ones_like(values), (2, 0)) for x in (flow, jnp.abs(flow)))
+        return self.whole(mean), self.whole(size)
 
     def under(self, policy: Array) -> "Part":
         policy = self.own(policy)
@@ -132,7 +129,7 @@ class _Jumps(NamedTuple):
         if transpose:
             return vector - self.moves.push(vector)
         # Differences first, so that a level that neighbours share adds no rounding.
-        return self.leak * vector - self.moves.change(vector)[:, 0]
+        return self.leak * vector - self.moves.drift(vector)[0][:, 0]
 
 
 @jax.tree_util.register_dataclass
@@ -154,9 +151,7 @@ class Split(LaneFirst):
         return lanes.each(Part.expect, self.parts, values)
 
     def drift(self, values: Float[Array, "S L"]) -> tuple[Array, Array]:
-        return lanes.each(
-            lambda part, x: (part.change(x), part.change(x, True)), self.parts, values
-        )
+        return lanes.each(Part.drift, self.parts, values)
 
     def under(self, policy: Array) -> Self:
         if self.parts.rows.shape[2] == 1:

@@ -20,7 +20,7 @@ def _plain_jax(transition: jax.Array, reward: jax.Array, discount: jax.Array) ->
     rows = lax.collapse(transition, 0, 2)
 
     def step(later: jax.Array, _: None) -> Any:
-        ahead = jnp.matmul(rows, later, precision=plain._precision())
+        ahead = jnp.matmul(rows, later, precision=plain.PRECISION)
         q_values = reward + discount * ahead.reshape(reward.shape)
         values = q_values.max(1)
         return values, (values, q_values.argmax(1))

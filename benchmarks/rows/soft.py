@@ -21,7 +21,7 @@ TEMPERATURE = 0.2
 
 def _plain_log_policy(transition: jax.Array, reward: jax.Array, discount: jax.Array) -> jax.Array:
     """Newton's method. A last step with the factors held still is the implicit derivative."""
-    size, precision = len(reward), plain._precision()
+    size, precision = len(reward), plain.PRECISION
     rows = lax.collapse(transition, 0, 2)
 
     def logits(reward: jax.Array, values: jax.Array) -> jax.Array:

@@ -143,4 +143,6 @@ def _in_blocks(rewards: Array, decay: Decay, last: Array) -> Array:
     rewards, decay = jax.tree.map(split, (rewards, decay))
     starts = _in_blocks(*jax.tree.map(join, _summarize(rewards, decay)), last)
     ends = lanes.stored(_next(lanes.stored(starts), last).reshape(before * count, 1, after))
-    return join(_fill(rewards, decay.factor, ends))[:, padding:]
+    returns = _fill(rewards, decay.factor, ends)
+    # Filled and cut in one loop, the blocks would not be vectorised.
+    return join(lanes.stored(returns))[:, padding:] if padding else join(returns)

@@ -25,11 +25,10 @@ def tally(
     index, known = zip(*map(in_range, index, shape), strict=True)
     valid = (functools.reduce(jnp.logical_and, known) | ~counted).all()
     amounts, dtype = jnp.where(counted, amounts, 0), inputs.float_type(amounts)
-    if amounts.dtype != dtype:
-        return _added(jnp.zeros(shape, amounts.dtype), index, amounts).astype(dtype) * nan_unless(
-            valid
-        )
     spoiled = nan_unless(valid)
+    if amounts.dtype != dtype:
+        return _added(jnp.zeros(shape, amounts.dtype), index, amounts).astype(dtype) * spoiled
+    # Starting from NaN saves a pass over the table.
     return _added(jnp.full(shape, spoiled - 1, dtype), index, amounts * spoiled)
 
 

@@ -65,9 +65,8 @@ def _filter(
     def by_logarithms(_: Steps) -> Steps:
         update = Sensor.of(pomdp).update_logarithms  # made here, it costs nothing unless this runs
         log_beliefs, terms = _scan(update, histories._replace(start=safe_log(histories.start)), 0)
-        return lanes.row_major(jnp.exp(log_beliefs).swapaxes(0, time_axis)), terms.swapaxes(
-            0, time_axis
-        )
+        beliefs = lanes.row_major(jnp.exp(log_beliefs).swapaxes(0, time_axis))
+        return beliefs, terms.swapaxes(0, time_axis)
 
     beliefs, chances = method(sensor, histories)
     lost = for_any_member(chances.min(initial=0) < 0)

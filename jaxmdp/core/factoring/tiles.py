@@ -19,8 +19,8 @@ from jaxmdp.core.products import matmul, times
 
 T = TypeVar("T")
 
-# From the first a CPU does this sooner than it inverts. From the second it is twice as fast as
-# LAPACK, which makes up for two more seconds of compiling.
+# Below the first, a whole inverse takes a CPU under a millisecond. From the second, this is twice
+# as fast as LAPACK, which makes up for two more seconds of compiling.
 MIN_STATES, MIN_STATES_FOR_SPEED = 256, 1500
 # More blocks would need less arithmetic, but in products that are too small to run at full speed.
 _NUM_BLOCKS, _MAX_TILE = 4, 512
@@ -78,9 +78,8 @@ def _in_blocks(vector: Float[Array, "S L"], like: Tiled, padding: int) -> Float[
     _, num_lanes, width, _ = like.tiles.shape
     vector = lanes.widen(vector, max(vector.shape[1], num_lanes))
     extra = (0, like.num_blocks * width - len(vector))
-    return jnp.pad(vector, (extra, (0, 0)), constant_values=padding).reshape(
-        like.num_blocks, width, -1
-    )
+    padded = jnp.pad(vector, (extra, (0, 0)), constant_values=padding)
+    return padded.reshape(like.num_blocks, width, -1)
 
 
 def decompose(flow: Float[Array, "L S S"], leak: Float[Array, "#L S"]) -> Tiled:

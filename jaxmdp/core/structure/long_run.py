@@ -131,9 +131,9 @@ def _reaching(
         return lanes.largest(graph.closure(dense(chain, terminal) > 0) & found[None], 1)
 
     found, passes = propagation.fixed_point(grow, lanes.widen(goal, num_lanes), _MAX_PASSES)
-    return (
-        found if len(goal) < _MAX_PASSES else lanes.when(passes == _MAX_PASSES, by_closure, found)
-    )
+    if len(goal) < _MAX_PASSES:
+        return found
+    return lanes.when(passes == _MAX_PASSES, by_closure, found)
 
 
 def _total(

@@ -42,7 +42,7 @@ def test_tiles_solve_every_entry_accurately(rng, num_matrices, num_vectors, tran
 def test_hard_models_factored_in_tiles(rng, monkeypatch):
     monkeypatch.setattr(tiles, "MIN_STATES", 81)
     monkeypatch.setattr(dense, "_MIN_CHUNKED_STATES", 81)
-    monkeypatch.setattr(dense, "_CHUNK_ENTRIES", 10_000)
+    monkeypatch.setattr(dense, "_CHUNK_ENTRIES", 3000)
     monkeypatch.setattr(batching, "MIN_STATES_FOR_SPEED", 81)
     transition, reward = models.assorted(rng, 83, 2, np.float32, each=1)
     mdps = MDP(transition, reward, 0.9999)

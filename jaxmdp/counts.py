@@ -22,7 +22,7 @@ def tally(
     amounts: Array,
 ) -> Array:
     """Adds each `counted` amount to a table at its index. One out of range makes it all NaN."""
-    index, known = zip(*map(in_range, index, shape), strict=True)
+    index, known = zip(*map(in_range, index, shape, strict=True), strict=True)
     valid = (functools.reduce(jnp.logical_and, known) | ~counted).all()
     amounts, dtype = jnp.where(counted, amounts, 0), inputs.float_type(amounts)
     spoiled = nan_unless(valid)

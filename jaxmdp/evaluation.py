@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,6 @@ from jaxmdp.core.transitions.one_model import expectation, mixture
 from jaxmdp.core.undiscounted import limit
 from jaxmdp.inputs import nan_unless
 from jaxmdp.model import MDP, as_process, may_be_undiscounted, require_model, signed
-
-T = TypeVar("T")
 
 
 def evaluate(mdp: MDP, policy: Any = None, *, temperature: Any = 0.0) -> Float[Array, "*batch S"]:
@@ -127,7 +125,7 @@ def as_temperature(mdp: MDP, temperature: Any) -> Array | None:
     return inputs.on_device("temperature", temperature, mdp.dtype)
 
 
-def for_policy(
+def for_policy[T](
     function: Callable[[MDP, Equation], T], mdp: MDP, policy: Any, temperature: Any = 0.0
 ) -> T:
     """Checks a policy, and applies `function` to each member and the policy's equation in it."""
@@ -157,7 +155,7 @@ def _run_batch(function: Callable[[MDP, Equation], Any], mdp: MDP, *args: Any) -
     return result, good.all()
 
 
-def _spoiled_unless(valid: Array, result: T) -> T:
+def _spoiled_unless[T](valid: Array, result: T) -> T:
     return jax.tree.map(lambda leaf: leaf * nan_unless(valid), result)
 
 
@@ -173,7 +171,7 @@ class _Discounted:
         return _spoiled_unless(covered, self.quantity(mdp, equation, self.up_to_one))
 
 
-def _call(quantity: Callable[..., T], mdp: MDP, policy: Any, temperature: Any = 0.0) -> T:
+def _call[T](quantity: Callable[..., T], mdp: MDP, policy: Any, temperature: Any = 0.0) -> T:
     require_model(mdp)
     return for_policy(_Discounted(quantity, may_be_undiscounted(mdp)), mdp, policy, temperature)
 

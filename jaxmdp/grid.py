@@ -69,7 +69,7 @@ class Grid:
         if not jnp.issubdtype(index.dtype, jnp.integer):
             raise ValueError(f"index must hold integers, but its type is {index.dtype}.")
         places = jnp.unravel_index(jnp.maximum(index, 0), self.shape)
-        point = tuple(map(_coordinate, self.axes, places))
+        point = tuple(map(_coordinate, self.axes, places, strict=True))
         return point if len(point) > 1 else point[0]
 
     def index(self, point: Any) -> Int[Array, "*points"]:
@@ -93,7 +93,7 @@ class Grid:
         around = jnp.where((weight == 0) & ~jnp.isfinite(values[index]), 0, values[index])
         return (weight.astype(values.dtype) * around).sum(-1) * inputs.nan_unless(inside)
 
-    def _coordinates(self, point: Any) -> list[Array]:
+    def _coordinates(self, point: Any) -> tuple[Array, ...]:
         if not isinstance(point, tuple | list):
             point = [point] if len(self.axes) == 1 else list(jnp.atleast_1d(point))
         elif len(self.axes) == 1 and len(point) != 1:
@@ -115,7 +115,9 @@ class Grid:
 
 def corners(grid: Grid, point: Any) -> Corners:
     """Two grid points along each continuous axis. A point off the grid gets harmless ones."""
-    sides, inside = zip(*map(_locate, grid.axes, grid._coordinates(point)), strict=True)
+    sides, inside = zip(
+        *map(_locate, grid.axes, grid._coordinates(point), strict=True), strict=True
+    )
     indices, weights = [], []
     for corner in itertools.product(*sides):
         index, weight = jnp.zeros(inside[0].shape, jnp.int32), jnp.ones(inside[0].shape)

@@ -1,7 +1,7 @@
 """Turning what users pass into arrays of the right type and shape."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, Int
 
 from jaxmdp.core.memory import require_room
 
-T = TypeVar("T")
 Shape = tuple[int, ...]
 
 
@@ -20,7 +19,7 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def eagerly(function: Callable[..., T], *args: Any) -> T:
+def eagerly[T](function: Callable[..., T], *args: Any) -> T:
     """Gives a concrete result for concrete arguments, even under `jit`.
 
     Traced ones are left alone, or the zeros in their derivatives would become constants.

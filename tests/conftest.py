@@ -14,8 +14,6 @@ import pytest
 if not importlib.util.find_spec("jax_plugins"):
     flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
     flags += " --xla_backend_extra_options=xla_cpu_disable_tiled_emitter"
-    if jax.__version_info__ < (0, 11):
-        flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
 
 # The library has to work for users who turn these on.

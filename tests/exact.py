@@ -90,7 +90,7 @@ def solved(count=120, size=5, actions=2):
 def earned(counts, reward, weights):
     """Gains and biases of a batch of policies, given as whole weights that sum to `PARTS`."""
     chains = np.einsum("bsa,bsat->bst", weights, counts)
-    pairs = map(gain_and_bias, chains, (weights * reward).sum(2))
+    pairs = map(gain_and_bias, chains, (weights * reward).sum(2), strict=True)
     return np.array(list(pairs)).swapaxes(0, 1) / PARTS
 
 

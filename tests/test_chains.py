@@ -90,7 +90,7 @@ def examples(size, number=40):
     rng = np.random.default_rng(size)
     matrices = [random_chain(rng, size) for _ in range(number)]
     targets = rng.random((number, size)) < 0.25
-    answers = list(map(exact_answers, matrices, targets))
+    answers = list(map(exact_answers, matrices, targets, strict=True))
     expected = {name: np.float64([answer[name] for answer in answers]) for name in answers[0]}
     return np.float64(matrices), targets, expected
 

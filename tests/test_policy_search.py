@@ -111,7 +111,7 @@ def test_one_network_follows_the_mean_gradient_of_a_batch(rng):
     for _ in range(4):
         members = list(zip(transition, reward, features @ weights, strict=True))
         policies = scipy.special.softmax(features @ weights, -1)
-        values = map(reference.values, transition, reward, [0.9] * 3, policies)
+        values = map(reference.values, transition, reward, [0.9] * 3, policies, strict=True)
         history.append(np.mean(list(values)))
         slopes = [reference.policy_gradient(p, r, 0.9, np.full(4, 0.25), x) for p, r, x in members]
         weights = weights + np.einsum("msa,msaf->f", slopes, features) / 3

@@ -153,7 +153,7 @@ def test_a_controller_is_worth_its_linear_system_and_has_its_derivatives(rng, ar
 
     value, gradient = jax.jit(jax.value_and_grad(ours))(params)
     assert_allclose(value, expected(0), rtol=1e-10)
-    slope = sum(map(np.vdot, gradient, direction))
+    slope = sum(map(np.vdot, gradient, direction, strict=True))
     assert_allclose(slope, (expected(1e-5) - expected(-1e-5)) / 2e-5, rtol=1e-6)
 
     product, logits = pomdp.product_model(dense, params)

@@ -43,7 +43,7 @@ def test_a_shifted_row_solves_the_linear_programme(rng, length, orders):
     budget = np.float32([[0, 1, *rng.random(10) ** 2]])
     shifted = jax.jit(lambda: Shift.of(rows, budget, ranks(worth)).apply(rows, budget))()
     worth = np.broadcast_to(worth, rows.shape)
-    expected = list(map(robust_reference.least_mean, rows[0], worth[0], 2 * budget[0]))
+    expected = list(map(robust_reference.least_mean, rows[0], worth[0], 2 * budget[0], strict=True))
     assert_allclose((np.asarray(shifted) * worth).sum(-1)[0], expected, atol=1e-5)
     assert (np.abs(shifted - rows).sum(-1) <= 2 * budget + 1e-6).all()
 

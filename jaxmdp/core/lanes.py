@@ -7,7 +7,7 @@ The lane axis `L` is always last, so a member's scalar `[L]` broadcasts against 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,12 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-T = TypeVar("T")
-
 # XLA's CPU reductions materialise their operand. Written out term by term, a sweep of 8-state
 # models takes 15 ns a model instead of 250. Longer axes would cost too much compile time.
 SHORT_AXIS = 16
 
 
-def stored(tree: T) -> T:
+def stored[T](tree: T) -> T:
     """Has XLA compute each array once. It would otherwise redo cheap steps for every reader."""
     return jax.tree.map(lax.optimization_barrier, tree)
 
@@ -83,7 +81,8 @@ def weighted_total(array: Array, weights: Array, axis: int) -> Array:
     """`total(array * weights, axis)`, without storing the products."""
     if array.shape[axis] > SHORT_AXIS:
         return (array * weights).sum(axis)
-    return functools.reduce(lax.add, map(jnp.multiply, _terms(array, axis), _terms(weights, axis)))
+    products = map(jnp.multiply, _terms(array, axis), _terms(weights, axis), strict=True)
+    return functools.reduce(lax.add, products)
 
 
 def fused_totals(pair: tuple[Array, Array], axis: int) -> tuple[Array, Array]:
@@ -172,16 +171,16 @@ def scrambled(size: int, dtype: DTypeLike) -> Float[Array, "S 1"]:
     return bits.astype(dtype) / 2.0**31 - 1
 
 
-def when(needed: Array, update: Callable[[T], T], state: T) -> T:
+def when[T](needed: Array, update: Callable[[T], T], state: T) -> T:
     """Applies `update` if any lane needs it, and otherwise skips its cost."""
     return lax.cond(needed.any(), update, lambda state: state, state)
 
 
-def select(condition: Bool[Array, "L"], new: T, old: T) -> T:
+def select[T](condition: Bool[Array, "L"], new: T, old: T) -> T:
     return jax.tree.map(lambda new, old: jnp.where(condition, new, old), new, old)
 
 
-def replace(needed: Bool[Array, "L"], compute: Callable[[], T], old: T) -> T:
+def replace[T](needed: Bool[Array, "L"], compute: Callable[[], T], old: T) -> T:
     """`compute()` in the lanes that need it, at no cost if none does."""
     return when(needed, lambda old: select(needed, compute(), old), old)
 
@@ -190,7 +189,7 @@ def take(array: Array, chosen: Int[Array, "K"]) -> Array:
     return array if array.shape[-1] == 1 else jnp.take(array, chosen, -1, mode="clip")
 
 
-def widen(tree: T, num_lanes: int) -> T:
+def widen[T](tree: T, num_lanes: int) -> T:
     """Gives every leaf all the lanes, as a loop's carry needs."""
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*leaf.shape[:-1], num_lanes)), tree)
 

@@ -57,7 +57,7 @@ class Rewards(NamedTuple):
     spread: Float[Array, "#S #A ..."]
 
     @classmethod
-    def exact(cls, mean: Array) -> "Rewards":
+    def exact(cls, mean: Array) -> Rewards:
         zero = jnp.zeros((1, 1, 1)[: mean.ndim], mean.dtype)
         return cls(mean, zero, zero)
 

@@ -28,7 +28,7 @@ class Decay(NamedTuple):
     factor: Float[Array, "..."]
     log: Float[Array, ""] | None = None
 
-    def times(self, other: "Decay") -> "Decay":
+    def times(self, other: Decay) -> Decay:
         if self.log is None or other.log is None:
             return Decay(self.factor * other.factor)
         return Decay(self.factor * other.factor, self.log + other.log)

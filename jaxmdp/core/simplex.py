@@ -31,7 +31,7 @@ class Vertex(NamedTuple):
     values: Float[Array, "1+K"]
 
     @classmethod
-    def only(cls, option: Array | int, surplus: Float[Array, "K"], credit: Array) -> "Vertex":
+    def only(cls, option: Array | int, surplus: Float[Array, "K"], credit: Array) -> Vertex:
         """All the weight on one option, which has this surplus, with the loan that it needs."""
         places = jnp.arange(len(surplus), dtype=jnp.int32)
         loan = jnp.maximum((-surplus / credit).max(), 0)
@@ -131,7 +131,7 @@ class _Basis(NamedTuple):
     factors: tuple[Array, Array]
 
     @classmethod
-    def of(cls, terms: Array) -> "_Basis":
+    def of(cls, terms: Array) -> _Basis:
         return cls(terms, lu_factor(terms.T))
 
     def combination(self, sums: Float[Array, "1+K"]) -> Float[Array, "1+K"]:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from jaxtyping import Array, Float
 
 from jaxmdp.core.bars import bar_class
 
-T = TypeVar("T")
-
 _MAX_REPORTS = 100
 # Work is counted in transition probabilities read. On a CPU a report costs about 1% of this much.
 _WORK_PER_REPORT = 4e7
@@ -22,7 +20,7 @@ _WORK_PER_REPORT = 4e7
 _WORK_PER_STEP = 5e3
 
 
-def scan_with_bar(
+def scan_with_bar[T](
     step: Callable[[T, None], tuple[T, Array]], start: T, steps: int, work: int
 ) -> tuple[T, Float[Array, "steps ..."]]:
     """`lax.scan` of a step that does `work` and gives an objective, which the bar shows.

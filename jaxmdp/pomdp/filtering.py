@@ -129,7 +129,7 @@ def _filter_batch(
         function = _one_model
         for _ in pomdp.batch_shape:
             function = jax.vmap(function, (0, 1, 1, 1), 1)
-        found = function(pomdp, *map(flat, histories, (belief.shape[-1:], time, time)))
+        found = function(pomdp, *map(flat, histories, (belief.shape[-1:], time, time), strict=True))
         return [x.reshape(outer + x.shape[1:]) for x in found]
 
     beliefs, log_likelihood, good = sharding.mapped(run, 0, pomdp, belief, actions, seen)

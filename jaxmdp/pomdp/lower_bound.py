@@ -29,7 +29,7 @@ class Plans(NamedTuple):
     vectors: Float[Array, "N S"]
     actions: Int[Array, "N"]
 
-    def best_at(self, beliefs: Float[Array, "B S"]) -> "Plans":
+    def best_at(self, beliefs: Float[Array, "B S"]) -> Plans:
         best = lanes.best_actions(dot(beliefs, self.vectors, (1, 1)), 1)
         return Plans(self.vectors[best], self.actions[best])
 

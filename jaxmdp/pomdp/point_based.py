@@ -191,7 +191,7 @@ def _explore(pomdp: POMDP, sensor: Sensor, roots: Float[Array, "S+1 S"], count: 
         place = functools.partial(
             lax.dynamic_update_slice_in_dim, start_index=index * width, axis=-1
         )
-        return chosen, *map(place, (pool, weights, gaps), (new, new_weights, new_gaps))
+        return chosen, *map(place, (pool, weights, gaps), (new, new_weights, new_gaps), strict=True)
 
     def padded(array: Array) -> Array:
         return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, count * width)])

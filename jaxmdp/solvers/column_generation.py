@@ -66,7 +66,7 @@ class Problem(NamedTuple):
     units: Float[Array, "1+K"]  # the size of each target, or a tiny one in place of 0
 
     @classmethod
-    def of(cls, mdp: MDP, costs: Float[Array, "K S A"], budgets: Float[Array, "K"]) -> "Problem":
+    def of(cls, mdp: MDP, costs: Float[Array, "K S A"], budgets: Float[Array, "K"]) -> Problem:
         _, rewards, discounting = as_process(mdp)
         limited = budgets < jnp.inf
         means = jnp.concatenate([rewards.mean[None], jnp.where(limited[:, None, None], -costs, 0)])
@@ -98,10 +98,10 @@ class Column(NamedTuple):
     totals: Float[Array, "... 1+K"]  # of each gain
     sizes: Float[Array, "... 1+K"]  # the totals of their absolute values
 
-    def mix(self, weights: Float[Array, "N"]) -> "Column":
+    def mix(self, weights: Float[Array, "N"]) -> Column:
         return jax.tree.map(lambda x: dot(x, weights, (0, 0)), self)
 
-    def put(self, index: Array | int, column: "Column") -> "Column":
+    def put(self, index: Array | int, column: Column) -> Column:
         return jax.tree.map(lambda leaf, new: leaf.at[index].set(new), self, column)
 
 
@@ -164,7 +164,7 @@ class Master(NamedTuple):
     prices: Float[Array, "1+K"]
 
     @classmethod
-    def begin(cls, problem: Problem, column: Column) -> "Master":
+    def begin(cls, problem: Problem, column: Column) -> Master:
         """The first phase, which aims for the targets with room to spare."""
         size, rtol = pool_size(len(problem.targets) - 1), default_rtol(problem.mdp.dtype)
         targets = problem.targets + problem.rounding(problem.targets, 2 * _ROOM * rtol).at[0].set(0)
@@ -182,7 +182,7 @@ class Master(NamedTuple):
             prices=jnp.zeros_like(targets).at[0].set(1),
         )
 
-    def second_phase(self, problem: Problem) -> "Master":
+    def second_phase(self, problem: Problem) -> Master:
         """Starts again from the mixture, and lowers any target that leaves it no room."""
         start = self.mixture
         room = problem.rounding(start.sizes, _ROOM * default_rtol(problem.mdp.dtype))
@@ -215,7 +215,7 @@ class Master(NamedTuple):
         objective = jnp.where(self.first_phase, -self.vertex.loan, self.mixture.totals[0])
         return reply.priced(reply.column.totals - self.targets) - objective
 
-    def add(self, column: Column) -> "Master":
+    def add(self, column: Column) -> Master:
         """Forgets the policy that has been idle for longest, to make room for this one."""
         idle = jnp.where(self.vertex.members(len(self.idle)).any(0), 0, self.idle + 1)
         oldest = lax.argmax(idle, 0, jnp.int32)
@@ -225,7 +225,7 @@ class Master(NamedTuple):
         pool = self.pool.put(oldest, column)
         return self._replace(pool=pool, idle=idle.at[oldest].set(0), vertex=vertex)
 
-    def optimize(self) -> "Master":
+    def optimize(self) -> Master:
         rtol = _NEGLIGIBLE / 2 * default_rtol(self.prices.dtype)
         vertex, prices = self.programme.maximize(self.vertex, rtol)
         prices = jnp.concatenate([(~self.first_phase)[None].astype(prices.dtype), prices])

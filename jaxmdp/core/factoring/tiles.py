@@ -7,7 +7,7 @@ sides of one sign are accurate in every entry, even with no leak.
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -16,8 +16,6 @@ from jaxtyping import Array, Float
 from jaxmdp.core import lanes
 from jaxmdp.core.factoring.factors import block_size, invert
 from jaxmdp.core.products import matmul, times
-
-T = TypeVar("T")
 
 # Below the first, a whole inverse takes a CPU under a millisecond. From the second, this is twice
 # as fast as LAPACK, which makes up for two more seconds of compiling.
@@ -45,7 +43,7 @@ class Tiled(NamedTuple):
     def tile(self, row: Array, column: Array) -> Float[Array, "L B B"]:
         return _at(self.tiles, row * self.num_blocks + column)
 
-    def with_tile(self, row: Array, column: Array, tile: Array) -> "Tiled":
+    def with_tile(self, row: Array, column: Array, tile: Array) -> Tiled:
         return Tiled(_put(self.tiles, tile, row * self.num_blocks + column))
 
     def solve(self, vector: Float[Array, "S L"], transpose: bool = False) -> Float[Array, "S L"]:
@@ -66,7 +64,7 @@ class Tiled(NamedTuple):
         return lax.collapse(parts, 0, 2)[: len(vector)]
 
 
-def _loop(first: Array | int, stop: Array | int, step: Callable[[Array, T], T], carry: T) -> T:
+def _loop[T](first: Array | int, stop: Array | int, step: Callable[[Array, T], T], carry: T) -> T:
     return lax.fori_loop(jnp.int32(first), jnp.int32(stop), step, carry)
 
 

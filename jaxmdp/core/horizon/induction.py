@@ -50,7 +50,7 @@ class Sum(NamedTuple):
     high: Array
     low: Array
 
-    def plus(self, term: Array) -> "Sum":
+    def plus(self, term: Array) -> Sum:
         term = lanes.stored(term + self.low)
         high = lanes.stored(self.high + term)
         taken = high - self.high

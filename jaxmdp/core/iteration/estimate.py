@@ -36,7 +36,7 @@ class Bank(NamedTuple):
     rounding: Float[Array, "S A L"]  # bounds the error in `reward`
     refined: Bool[Array, "L"]  # whether any estimate has been banked
 
-    def total(self, estimate: "Estimate") -> tuple[Array, Array]:
+    def total(self, estimate: Estimate) -> tuple[Array, Array]:
         """The best guess of the whole problem's gain and deviation: mid-way between the bounds."""
         middle = jnp.where(estimate.gain == 0, 0, (estimate.low + estimate.high) / 2)
         deviation = self.deviation + (estimate.backed_up - middle)

@@ -37,7 +37,7 @@ class Visits(NamedTuple):
     done: Bool[Array, "L"]
 
     @classmethod
-    def start(cls, source: Float[Array, "S L"]) -> "Visits":
+    def start(cls, source: Float[Array, "S L"]) -> Visits:
         return cls(jnp.zeros_like(source), source, jnp.zeros(source.shape[1:], bool))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from jaxtyping import Array, Bool
 from jaxmdp.core import lanes
 from jaxmdp.core.scheduling.batching import batch_size, collected
 from jaxmdp.core.scheduling.sharding import varying_like
-
-T = TypeVar("T")
 
 # On a GPU, gathered members run in at most this many rounds, of at least this many members.
 _ROUNDS, _MIN_WIDTH = 16, 32
@@ -38,7 +36,7 @@ def for_any_member(flag: Array) -> Array:
     return largest_of_members(flag)
 
 
-def if_any_needs(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
+def if_any_needs[T](needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` for every member of a batch, if one of them needs it.
 
     Never differentiate this: the branch not taken would fill a copy of the other's inputs.
@@ -50,7 +48,7 @@ def if_any_needs(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T
     )
 
 
-def if_needed(needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
+def if_needed[T](needed: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
     """`if_any_needs`, but the members that have no need keep `otherwise`."""
     return if_any_needs(needed, lambda: lanes.select(needed, compute(), otherwise), otherwise)
 
@@ -63,7 +61,7 @@ def _round_width(size: int, arguments: Any, mapped: Any) -> int:
     return max(1, min(width, _CPU_ROUND_BYTES * size // (1 + sum(jax.tree.leaves(sizes)))))
 
 
-def only_if_needed(function: Callable[..., T]) -> Callable[[Array, Any, T], T]:
+def only_if_needed[T](function: Callable[..., T]) -> Callable[[Array, Any, T], T]:
     """Makes `(needed, arguments, otherwise)` into `function(*arguments)` if `needed`.
 
     Under `vmap`, the members that need it are gathered, so the others pay nothing.

@@ -12,7 +12,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -24,7 +24,6 @@ from jaxtyping import Array
 
 from jaxmdp.core.transitions.split import Part
 
-T = TypeVar("T")
 Axes = tuple[str, ...]
 
 
@@ -69,7 +68,7 @@ class _Division(NamedTuple):
     states: Axes
 
     @classmethod
-    def of(cls, mesh: Any, args: Any, shardings: Any, rank: int, by_state: bool) -> "_Division":
+    def of(cls, mesh: Any, args: Any, shardings: Any, rank: int, by_state: bool) -> _Division:
         leaves = jax.tree.leaves(args)
         tables = list(zip(jax.tree.leaves(args[0]), shardings, strict=False))
         states = max((_axes(*table, rank) for table in tables), key=len) if by_state else ()
@@ -90,11 +89,11 @@ class _Division(NamedTuple):
     def output(self) -> NamedSharding:
         return _on(self.mesh, self.batch)
 
-    def run(self, function: Callable[..., T], transition: Any, *args: Any) -> T:
+    def run[T](self, function: Callable[..., T], transition: Any, *args: Any) -> T:
         return function(Part(transition, self.states) if self.states else transition, *args)
 
 
-def per_device(function: Callable[..., T], args: Any, rank: int, by_state: bool) -> T:
+def per_device[T](function: Callable[..., T], args: Any, rank: int, by_state: bool) -> T:
     """`function(transition, *rest)`, run by each device on the members that it holds.
 
     Every array has `rank` batch axes, each of full length or 1. If the function can work
@@ -116,15 +115,15 @@ def per_device(function: Callable[..., T], args: Any, rank: int, by_state: bool)
     return _by_shards(run, args, division.inputs(args), division.output)
 
 
-def _by_shards(function: Callable[..., T], args: Any, inputs: Any, output: NamedSharding) -> T:
+def _by_shards[T](function: Callable[..., T], args: Any, inputs: Any, output: NamedSharding) -> T:
     specs = jax.tree.map(lambda sharding: sharding.spec, inputs)
     return jax.shard_map(
         function, mesh=output.mesh, in_specs=specs, out_specs=output.spec, check_vma=False
     )(*jax.sharding.reshard(args, inputs))
 
 
-def _when_compiled(function: Callable[..., T], rank: int, by_state: bool, *args: Any) -> T:
-    float64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+def _when_compiled[T](function: Callable[..., T], rank: int, by_state: bool, *args: Any) -> T:
+    float64 = jax.config.jax_enable_x64
 
     def partition(mesh: Any, shapes: Any, results: Any) -> tuple[Any, ...]:
         shardings = [leaf.sharding for leaf in jax.tree.leaves(shapes)]
@@ -156,11 +155,11 @@ def _when_compiled(function: Callable[..., T], rank: int, by_state: bool, *args:
     return partitioned(*args)
 
 
-def _automatic(function: Callable[..., T], output: NamedSharding) -> Callable[..., T]:
+def _automatic[T](function: Callable[..., T], output: NamedSharding) -> Callable[..., T]:
     return jax.sharding.auto_axes(function, axes=output.mesh.explicit_axes, out_sharding=output)
 
 
-def mapped(function: Callable[..., T], rank: int, *args: Any) -> T:
+def mapped[T](function: Callable[..., T], rank: int, *args: Any) -> T:
     """Calls a function that is mapped over `rank` leading axes, and hides explicit axes from it.
 
     Code for one model would have to name the sharding of every gather and product, and `vmap`
@@ -183,7 +182,7 @@ def mapped(function: Callable[..., T], rank: int, *args: Any) -> T:
     return _by_shards(function, args, jax.tree.map(lambda _: batch, args), batch)
 
 
-def alike(tree: T, rank: int) -> T:
+def alike[T](tree: T, rank: int) -> T:
     """Shards the `rank` batch axes of every leaf as those of the first that has them sharded."""
     leaves, structure = jax.tree.flatten(tree)
     shardings = [
@@ -207,7 +206,7 @@ def alike(tree: T, rank: int) -> T:
                 return jax.device_put(leaf, wanted)
         return jax.sharding.reshard(leaf, wanted) if mesh.are_all_axes_explicit else leaf
 
-    return jax.tree.unflatten(structure, map(move, leaves, shardings))
+    return jax.tree.unflatten(structure, map(move, leaves, shardings, strict=True))
 
 
 # The identity, whose result is typed as the same on every device of a `shard_map`.
@@ -224,7 +223,7 @@ def _varying(tree: Any) -> frozenset[str]:
     return frozenset().union(*(type_.manual_axis_type.varying for type_ in types))
 
 
-def varying_like(tree: T, *others: Any) -> T:
+def varying_like[T](tree: T, *others: Any) -> T:
     """Types every leaf as differing between the devices of a `shard_map` wherever any here does.
 
     The carry of a loop and the branches of a condition need that.
@@ -238,7 +237,7 @@ def varying_like(tree: T, *others: Any) -> T:
     return jax.tree.map(cast, tree) if axes else tree
 
 
-def unchecked(function: Callable[..., T], *args: Any) -> T:
+def unchecked[T](function: Callable[..., T], *args: Any) -> T:
     """Calls a function without collectives, sparing each of its loops the need for `varying_like`.
 
     It can then be neither mapped nor differentiated.

@@ -1,7 +1,7 @@
 """Finishing the slowest members of a wide group apart, so that they do not hold up the rest."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,6 @@ from jaxtyping import Array, Bool
 
 from jaxmdp.core import lanes
 from jaxmdp.core.transitions import Transitions
-
-Problem = TypeVar("Problem")
-State = TypeVar("State")
 
 # Narrower groups are limited by kernel launches, so a narrower one still would be no quicker.
 _MIN_LANES = 2048
@@ -27,7 +24,7 @@ def more_than(spare: int, flags: Bool[Array, "L"]) -> Bool[Array, ""]:
     return flags.sum(dtype=jnp.int32) > spare if spare else flags.any()
 
 
-def finish(
+def finish[Problem, State](
     run: Callable[[Problem, State, int], State],
     unfinished: Callable[[State], Bool[Array, "L"]],
     problem: Problem,

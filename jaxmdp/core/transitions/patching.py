@@ -24,7 +24,7 @@ class KeptChain(NamedTuple):
     actions: Int[Array, "S"]
 
     @classmethod
-    def of(cls, transitions: Transitions, policy: Array) -> "KeptChain | None":
+    def of(cls, transitions: Transitions, policy: Array) -> KeptChain | None:
         """None unless `policy` is the actions of a single lane, in a large model."""
         large = len(policy) * transitions.num_terms >= _MIN_ENTRIES
         if not (isinstance(transitions, Stacked | Listed) and large and policy.shape[1:] == (1,)):

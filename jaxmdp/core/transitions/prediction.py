@@ -1,7 +1,5 @@
 """Where distributions over one model's states move, when each takes a single action."""
 
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -11,8 +9,6 @@ from jaxmdp.core import lanes, successors
 from jaxmdp.core.products import dot
 from jaxmdp.core.successors import Successors, Transition
 from jaxmdp.core.transitions.sampling import entry
-
-T = TypeVar("T")
 
 # Up to here, each distribution reads its own action's matrix sooner than all share one product.
 MAX_GATHERED_STATES = 32
@@ -59,7 +55,7 @@ def log_after(
     return jax.vmap(one)(log_mass, action)
 
 
-def _rows(transition: T, action: Int[Array, ""]) -> T:
+def _rows[T](transition: T, action: Int[Array, ""]) -> T:
     def pick(table: Array) -> Array:
         if table.shape[1] == 1:
             return table[:, 0]

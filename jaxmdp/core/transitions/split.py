@@ -39,7 +39,7 @@ class Part:
     def rows(self) -> Float[Array, "R A N"]:
         return probabilities(self.table)
 
-    def with_rows(self, rows: Float[Array, "R A N"]) -> "Part":
+    def with_rows(self, rows: Float[Array, "R A N"]) -> Part:
         return Part(successors.reweighted(self.table, rows), self.axes)
 
     def own(self, table: Float[Array, "S ..."]) -> Float[Array, "R ..."]:
@@ -65,7 +65,7 @@ class Part:
             mean, size = (dot(x, jnp.ones_like(values), (2, 0)) for x in (flow, jnp.abs(flow)))
         return self.whole(mean), self.whole(size)
 
-    def under(self, policy: Array) -> "Part":
+    def under(self, policy: Array) -> Part:
         policy = self.own(policy)
         if isinstance(self.table, Successors):
             return Part(successors.induced(self.table, policy), self.axes)
@@ -94,7 +94,7 @@ class Part:
             return self.arriving(self.flows(mass))
         return lax.psum(dot(self.table[:, 0], self.own(mass), (0, 0)), self.axes)
 
-    def moves(self, weights: Float[Array, "S"]) -> "Part":
+    def moves(self, weights: Float[Array, "S"]) -> Part:
         """A chain without its self-loops, and with each row multiplied by its weight."""
         states = jnp.arange(len(weights), dtype=jnp.int32)
         stays = successors.targets(self.table) == self.own(states)[:, None, None]

@@ -46,7 +46,7 @@ class Optimum(NamedTuple):
     steps: Int[Array, "..."]
 
     @classmethod
-    def zeros(cls, like: Float[Array, "S A ..."]) -> "Optimum":
+    def zeros(cls, like: Float[Array, "S A ..."]) -> Optimum:
         long_run = LongRun.zeros(like)
         vector, none, no = long_run.gain, long_run.excess != 0, long_run.idle[0]
         actions, steps = vector.astype(jnp.int32), no.astype(jnp.int32)

@@ -103,7 +103,7 @@ class Expansion(NamedTuple):
         policy: Array,
         level: Float[Array, "L"],
         bonus: Float[Array, "S L"] | None = None,
-    ) -> "Expansion":
+    ) -> Expansion:
         """`level` is taken out of the rewards first, so that it costs no digits."""
         chain = transitions.under(policy)
         structure = analyse(chain, terminal)
@@ -231,7 +231,7 @@ class LongRun(NamedTuple):
     idle: Bool[Array, "S ..."]  # the closed classes that never earn anything
 
     @classmethod
-    def zeros(cls, like: Float[Array, "S A ..."]) -> "LongRun":
+    def zeros(cls, like: Float[Array, "S A ..."]) -> LongRun:
         table = jnp.zeros(like.shape, like.dtype)
         vector = table[:, 0]
         return cls(vector, vector, vector, vector, table, table, table, vector != 0)

@@ -36,7 +36,7 @@ class SoftOptimum(NamedTuple):
     steps: Int[Array, "..."]
 
     @classmethod
-    def zeros(cls, like: Float[Array, "S A ..."]) -> "SoftOptimum":
+    def zeros(cls, like: Float[Array, "S A ..."]) -> SoftOptimum:
         long_run = LongRun.zeros(like)
         no = long_run.idle[0]
         return cls(long_run, long_run.excess, long_run.gain[0], no, no.astype(jnp.int32))

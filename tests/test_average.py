@@ -7,6 +7,8 @@ import pytest
 import scipy.special
 
 from jaxmdp import MDP, Status, evaluate_average, solve_average
+from jaxmdp.core.transitions import picking
+from jaxmdp.core.undiscounted.shortcut import screened
 from tests import exact, models, reference
 
 
@@ -19,6 +21,18 @@ def gain_and_bias(transition, reward, policy, temperature=0):
         limiting = reference.distribution(limiting @ limiting)
     gain = limiting @ paid
     return gain, np.linalg.solve(np.eye(len(chain)) - chain + limiting, paid - gain)
+
+
+def assert_optimal(solution, transition, reward):
+    gain, bias = gain_and_bias(transition, reward, solution.actions)
+    assert solution.converged
+    assert reference.relative_error(solution.gain, gain) < 1e-5
+    assert np.abs(solution.gain - gain).max() <= solution.error_bound
+    assert reference.relative_error(solution.bias, bias) < 1e-5
+    ahead = reference.distribution(transition) @ np.stack([gain, bias], 1)
+    assert (ahead[..., 0] <= gain[:, None] + 1e-6).all()
+    keeps_gain = ahead[..., 0] >= gain[:, None] - 1e-12
+    assert (reward + ahead[..., 1] <= (gain + bias)[:, None] + 1e-5)[keeps_gain].all()
 
 
 @pytest.mark.parametrize(("unit", "offset"), [(0.1, 0), (1, 1e6)])
@@ -84,23 +98,36 @@ def test_larger_models_however_they_mix(rng):
     transition, reward = models.assorted(rng, 24, 3, np.float32, each=1)
     transition = (transition + np.eye(24, dtype=np.float32)[:, None] / 4) / 1.25
     solution = jax.device_get(jax.jit(jax.vmap(solve_average))(MDP(transition, reward, 1)))
-    assert solution.converged.all()
     for i, model in enumerate(zip(transition, reward, strict=True)):
-        gain, bias = gain_and_bias(*model, solution.actions[i])
-        assert reference.relative_error(solution.gain[i], gain) < 1e-5
-        assert reference.relative_error(solution.bias[i], bias) < 1e-5
-        ahead = reference.distribution(model[0]) @ np.stack([gain, bias], 1)
-        assert (ahead[..., 0] <= gain[:, None] + 1e-6).all()
-        keeps_gain = ahead[..., 0] >= gain[:, None] - 1e-12
-        assert (model[1] + ahead[..., 1] <= (gain + bias)[:, None] + 1e-5)[keeps_gain].all()
+        assert_optimal(jax.tree.map(lambda x, i=i: x[i], solution), *model)
 
 
 @pytest.mark.slow
-def test_derivatives_with_two_closed_classes(float64, rng):
-    group = np.arange(6) % 3
+def test_a_model_whose_rows_are_screened(rng, monkeypatch):
+    monkeypatch.setattr(screened, "_MIN_ENTRIES", 0)
+    monkeypatch.setattr(picking, "_CHUNK", 16)
+    transition, reward = models.assorted(rng, 37, 6, np.float32, each=2)
+    transition = (transition + np.eye(37, dtype=np.float32)[:, None] / 4) / 1.25
+    for model in zip(transition, reward, strict=True):
+        assert_optimal(jax.device_get(solve_average(MDP(*model, 0.5))), *model)
+
+    # The worst reward is the only way to a state that is worth the sacrifice.
+    rows, paid = rng.dirichlet(np.ones(37), (37, 6)), rng.random((37, 6))
+    rows[:5, 0], paid[:5, 0], paid[-1], paid[7, 1:] = np.eye(37)[-1], -1, paid[-1] + 9, -np.inf
+    solution = jax.device_get(solve_average(MDP(rows, paid, 0.5)))
+    assert_optimal(solution, rows, np.maximum(paid, -1e3))
+    assert (solution.actions[:5] == 0).all()
+    stopped = solve_average(MDP(rows, paid, 0.5), max_iterations=1)
+    assert (stopped.status, stopped.iterations) == (Status.MAX_ITERATIONS, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", [np.arange(6) % 3, np.zeros(20)], ids=["two classes", "swept"])
+def test_derivatives(float64, rng, group):
+    size = len(group)
     linked = ((group[:, None] == group) | (group[:, None] == 2))[:, None]
-    tables, rewards, logits = (rng.normal(size=(2, 6, 2, *more)) for more in ((6,), (), ()))
-    weights = rng.normal(size=(2, 6))
+    tables, rewards, logits = (rng.normal(size=(2, size, 2, *more)) for more in ((size,), (), ()))
+    weights = rng.normal(size=(2, size))
 
     def model(t, numpy):
         transition = numpy.exp(tables[0] + t * tables[1]) * (1.0 * linked)

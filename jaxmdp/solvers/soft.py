@@ -150,7 +150,7 @@ def _finish(
     """`undiscounted.finish` for the soft maximum, and the log policy."""
     (transition, rewards, discounting), softmax = lax.stop_gradient((process, softmax))
     valid = start.status != Status.INVALID.value
-    steps = undiscounted.steps_left(applies & valid, limits.allowed, start)
+    steps = undiscounted.steps_left(applies & valid, limits.allowed, start.iterations)
     problem = transition, rewards, discounting.terminal, softmax, start.advantages, steps
     found = if_needed(steps > 0, lambda: _optimise(*problem), SoftOptimum.zeros(rewards.mean))
 

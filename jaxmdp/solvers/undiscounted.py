@@ -19,7 +19,7 @@ from jaxmdp.core.scheduling.gate import if_any_needs, if_needed, only_if_needed
 from jaxmdp.core.transitions import Transitions
 from jaxmdp.core.undiscounted import bias_iteration, detours
 from jaxmdp.core.undiscounted.expansion import LongRun
-from jaxmdp.core.undiscounted.shortcut import ending, endless
+from jaxmdp.core.undiscounted.shortcut import ending, endless, screened
 from jaxmdp.core.undiscounted.shortcut.trials import Trial
 from jaxmdp.model import MDP
 from jaxmdp.solvers import newton
@@ -46,6 +46,18 @@ class Best(NamedTuple):
     iterations: Int[Array, ""]
     status: Int[Array, ""]
     blurred: Bool[Array, ""]  # whether rounding has spoiled the bias, which `status` ignores
+
+
+class _Start(NamedTuple):
+    """Where the exact steps begin."""
+
+    actions: Int[Array, "S ..."]
+    iterations: Int[Array, "..."]
+    status: Int[Array, "..."]
+
+    @classmethod
+    def of(cls, optimum: newton.Optimum) -> _Start:
+        return cls(optimum.actions, optimum.iterations, optimum.status)
 
 
 def approach(
@@ -86,14 +98,24 @@ def _approach_and_confirm(
     limit: Int[Array, "L"],
     *,
     num_lanes: int,
-) -> tuple[newton.Optimum, Trial]:
+) -> tuple[_Start, Trial]:
     """One kernel, so that a CPU brings each model into its cache once."""
-    nearby = transitions, rewards, _nearby(discounting, True, _LEAK), Maximum(), rtol, limit
-    start = newton.solve_lanes(*nearby, None, None, num_lanes=num_lanes, method="auto")
-    start = lanes.stored(lanes.widen(start, num_lanes))
-    steps = steps_left(~jnp.isnan(rtol), limit, start)
-    problem = transitions, rewards, discounting.terminal, start.actions, start.deviation, steps
-    return start, endless.confirm(*problem, num_lanes=num_lanes)
+    model, valid = (transitions, rewards, discounting.terminal), ~jnp.isnan(rtol)
+
+    def from_discounted() -> tuple[_Start, Trial]:
+        nearby = transitions, rewards, _nearby(discounting, True, _LEAK), Maximum(), rtol, limit
+        near = newton.solve_lanes(*nearby, None, None, num_lanes=num_lanes, method="auto")
+        start = lanes.stored(lanes.widen(_Start.of(near), num_lanes))
+        steps = steps_left(valid, limit, start.iterations)
+        return start, endless.confirm(*model, start.actions, steps, num_lanes=num_lanes)
+
+    if not screened.suits(transitions, num_lanes):
+        return from_discounted()
+    trial = screened.solve(transitions, *model[1:], jnp.where(valid, limit, 0))
+    start = _Start(
+        trial.actions, jnp.ones_like(limit), jnp.full_like(limit, Status.CONVERGED.value)
+    )
+    return lanes.replace(~trial.verdict.holds, from_discounted, (start, trial))
 
 
 def finish(
@@ -113,16 +135,18 @@ def finish(
 
     def improve() -> Best:
         transition, rewards, discounting = process
-        steps = steps_left(wanted, limits.allowed, start)
+        steps = steps_left(wanted, limits.allowed, start.iterations)
         trial = _confirm_ending(transition, rewards, discounting.terminal, start.actions, steps)
-        return _after(trial, process, wanted, limits, start)
+        return _after(trial, process, wanted, limits, _Start.of(start))
 
     return if_any_needs(wanted, improve, skipped)
 
 
-def steps_left(wanted: Array, limit: Int[Array, "..."], start: newton.Optimum) -> Int[Array, "..."]:
+def steps_left(
+    wanted: Array, limit: Int[Array, "..."], spent: Int[Array, "..."]
+) -> Int[Array, "..."]:
     # Evaluating the last policy is no further backup, so it is never cut.
-    return jnp.where(wanted, jnp.maximum(limit - start.iterations, 0) + 1, 0)
+    return jnp.where(wanted, jnp.maximum(limit - spent, 0) + 1, 0)
 
 
 def solution(
@@ -148,7 +172,7 @@ def _after(
     process: Process,
     wanted: Bool[Array, ""],
     limits: newton.Limits,
-    start: newton.Optimum,
+    start: _Start,
 ) -> Best:
     """Takes the policy that a shortcut has confirmed. Only members without one go on."""
     found = trial.verdict
@@ -168,10 +192,10 @@ def _after(
 
 @only_if_needed
 def _carefully(
-    process: Process, wanted: Bool[Array, ""], limits: newton.Limits, start: newton.Optimum
+    process: Process, wanted: Bool[Array, ""], limits: newton.Limits, start: _Start
 ) -> Best:
     transition, rewards, discounting = process
-    steps = steps_left(wanted, limits.allowed, start)
+    steps = steps_left(wanted, limits.allowed, start.iterations)
     found = _optimise(transition, rewards, discounting.terminal, start.actions, steps)
     sure = found.lasting | found.passing
     doubtful = (found.tied & ~sure).any(1)

@@ -4,8 +4,10 @@ Small changes from one sweep to the next prove nothing: there may be several clo
 nearly so. `horizon` tests for that. Lanes in which anything here fails need another method.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, TypeGuard
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -14,11 +16,14 @@ from jaxmdp.core import lanes
 from jaxmdp.core.process import default_rtol
 from jaxmdp.core.transitions import Transitions, matrix_free
 from jaxmdp.core.transitions.dense import OnChip, Stacked
+from jaxmdp.core.transitions.picking import PickedChain
 from jaxmdp.core.transitions.split import Split
 
 _SWEEPS_PER_CHECK, _STEPS_TO_GATHER = 2, 4
 # Converging within this many sweeps also limits how far they can magnify rounding.
 _MAX_SWEEPS = 100
+# A sum has to fade further than noise does.
+_MAX_TERMS = 170
 # After this many sweeps, a span that keeps this share from one check to the next is given up on.
 _PATIENCE, _STUCK = 8, 0.95
 # Noise that fades this far has shrunk by `exp` of the second number along each slow mode, at least.
@@ -40,39 +45,61 @@ class Faded(NamedTuple):
     """The powers of a chain applied to a vector, until it was constant."""
 
     level: Float[Array, "L"]  # that constant
-    total: Float[Array, "S L"]  # the sum of the powers, but for a constant
+    total: Float[Array, "S L"]  # the sum of the powers, each less `level`
+    weighted: Float[Array, "S L"]  # the same with weights 1, 2, ..., but for a constant
     rest: Float[Array, "S L"]  # the last power less `level`
     span: Float[Array, "L"]  # of `rest`
-    sweeps: Int[Array, "L"]
+    terms: Float[Array, "1"]  # in the sums
+    sweeps: Int[Array, "L"]  # until each lane had enough
     going: Bool[Array, "L"]
 
 
-def fade(
-    chain: Transitions,
+def _fade(
+    chain: Transitions | PickedChain,
     vector: Float[Array, "S L"],
-    goal: Float[Array, "L"],
-    rtol: float = 0,
-    limit: int = _MAX_SWEEPS,
+    unfinished: Callable[[Faded], Bool[Array, "L"]],
+    limit: int,
 ) -> Faded:
-    """Sweeps until the span is at most `goal + rtol * level`, or is stuck, or `limit` times."""
+    """Sweeps until each lane is finished, or its span is stuck, or `limit` times."""
+    sweeps_per_check = 1 if isinstance(chain, PickedChain) else _SWEEPS_PER_CHECK
 
-    def centred(state: Faded, vector: Array) -> Faded:
-        low, high = lanes.extremes(vector)
-        level, span = state.level + (low + high) / 2, high - low
-        going = state.going & (span > goal + rtol * level) & (state.sweeps < limit)
-        going &= (state.sweeps < _PATIENCE) | (span < _STUCK * state.span)
-        return state._replace(level=level, rest=vector - (low + high) / 2, span=span, going=going)
+    def centred(state: Faded) -> Faded:
+        low, high = lanes.extremes(state.rest)
+        middle, span = (low + high) / 2, high - low
+        moving = (state.sweeps < _PATIENCE) | (span < _STUCK * state.span)
+        state = state._replace(
+            level=state.level + middle,
+            total=state.total - state.terms * middle,
+            rest=state.rest - middle,
+            span=span,
+        )
+        going = state.going & moving & unfinished(state) & (state.sweeps < limit)
+        return state._replace(going=going)
 
     def sweep(state: Faded) -> Faded:
-        total, rest = state.total, state.rest
-        for _ in range(_SWEEPS_PER_CHECK):
-            total, rest = total + rest, chain.expect(rest)[:, 0]
-        sweeps = state.sweeps + jnp.where(state.going, _SWEEPS_PER_CHECK, 0)
-        return centred(state._replace(total=total, sweeps=sweeps), rest)
+        for _ in range(sweeps_per_check):
+            state = state._replace(
+                total=state.total + state.rest,
+                weighted=state.weighted + (state.terms + 1) * state.rest,
+                rest=chain.expect(state.rest)[:, 0],
+                terms=state.terms + 1,
+            )
+        sweeps = state.sweeps + jnp.where(state.going, sweeps_per_check, 0)
+        return centred(state._replace(sweeps=sweeps))
 
-    zero = jnp.zeros_like(vector[0])
-    start = Faded(zero, 0 * vector, vector, zero, zero.astype(jnp.int32), zero == 0)
-    return lax.while_loop(lambda state: state.going.any(), sweep, centred(start, vector))
+    zeros, zero = jnp.zeros_like(vector), jnp.zeros_like(vector[0])
+    start = Faded(zero, zeros, zeros, vector, zero, zero[:1], zero.astype(jnp.int32), zero == 0)
+    return lax.while_loop(lambda state: state.going.any(), sweep, centred(start))
+
+
+def _noise(like: Float[Array, "S L"], num_lanes: int) -> Float[Array, "S L"]:
+    """Numbers with no pattern. Their part along a slow mode is rarely small by chance."""
+    return lanes.widen(lanes.scrambled(len(like), like.dtype), num_lanes)
+
+
+def _lasts(noise: Faded, wanted: Bool[Array, "L"]) -> Float[Array, "L"]:
+    steps = 2 + noise.sweeps.astype(noise.span.dtype) / _SURE_FOLDS
+    return jnp.where(wanted & (noise.span <= _FADED), steps, jnp.inf)
 
 
 def horizon(
@@ -81,20 +108,48 @@ def horizon(
     like: Float[Array, "S L"],
     limit: int = _MAX_SWEEPS,
 ) -> Float[Array, "L"]:
-    """About how many steps an error lasts, or infinity if `limit` sweeps do not show that.
+    """About how many steps an error lasts, or infinity if `limit` sweeps do not show that."""
+    noise = _fade(chain, _noise(like, len(wanted)), lambda x: wanted & (x.span > _FADED), limit)
+    return _lasts(noise, wanted)
 
-    Numbers with no pattern have a part along every slow mode, which is rarely small by chance.
-    """
-    noise = jnp.broadcast_to(lanes.scrambled(len(like), like.dtype), (len(like), len(wanted)))
-    faded = fade(chain, noise, jnp.where(wanted, _FADED, jnp.inf).astype(like.dtype), 0, limit)
-    steps = 2 + faded.sweeps.astype(like.dtype) / _SURE_FOLDS
-    return jnp.where(wanted & (faded.span <= _FADED), steps, jnp.inf)
+
+def summed(
+    chain: Transitions | PickedChain,
+    wanted: Bool[Array, "L"],
+    vector: Float[Array, "S L"],
+    tolerance: Float[Array, "L"],
+) -> tuple[Faded, Float[Array, "L"]]:
+    """The powers applied to `vector`, and the `horizon` if their total is within `tolerance`."""
+
+    def inexact(sums: Faded, lasts: Array) -> Array:
+        # Each term so far is off by the error in the level, and the rest is still to come.
+        return ~(sums.span * (sums.terms / 2 + lasts) <= tolerance)
+
+    if isinstance(chain, PickedChain):  # one reading serves the noise too
+
+        def apart(both: Faded) -> tuple[Faded, Faded]:
+            return jax.tree.map(lambda x: x[..., :1], both), jax.tree.map(
+                lambda x: x[..., -1:], both
+            )
+
+        def unfinished(both: Faded) -> Array:
+            noise, sums = apart(both)
+            noisy = noise.span > _FADED
+            return wanted & jnp.append(noisy, noisy | inexact(sums, _lasts(noise, wanted)))
+
+        both = jnp.hstack([_noise(vector, 1), vector])
+        noise, sums = apart(_fade(chain, both, unfinished, _MAX_SWEEPS))
+        lasts = _lasts(noise, wanted)
+    else:
+        lasts = horizon(chain, wanted, vector)
+        sums = _fade(chain, vector, lambda x: (lasts < jnp.inf) & inexact(x, lasts), _MAX_TERMS)
+    return sums, jnp.where(inexact(sums, lasts), jnp.inf, lasts)
 
 
 def _has_one_class(chain: Stacked, wanted: Array, uniform: Array) -> Bool[Array, "L"]:
     """Whether every start soon gives a busy state about the same probability."""
     size, busiest = len(uniform), busy_state(chain, uniform).astype(uniform.dtype)
-    faded = fade(chain, busiest, jnp.where(wanted, 0, jnp.inf), rtol=0.5)
+    faded = _fade(chain, busiest, lambda x: wanted & (x.span > x.level / 2), _MAX_SWEEPS)
     # Centring leaves rounding in the level, so one near 0 may belong to a state that is left.
     return wanted & (faded.span <= faded.level / 2) & (faded.level * size > 0.1)
 

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Int
 
 from jaxmdp.core.transitions import Transitions
 from jaxmdp.core.transitions.dense import Stacked
 from jaxmdp.core.transitions.listed import Listed
+from jaxmdp.core.transitions.picking import over_chunks
 
 # A chain with fewer entries stays in the cache, where gathering it again costs little.
 _MIN_ENTRIES = 2**19
@@ -32,21 +32,15 @@ class KeptChain(NamedTuple):
         states, actions = jnp.arange(len(policy), dtype=jnp.int32), policy[:, 0]
         return cls(_rows(transitions, states, actions), actions)
 
-    def under(self, transitions: Transitions, policy: Array) -> tuple[Transitions, "KeptChain"]:
+    def under(self, transitions: Transitions, policy: Array) -> tuple[Transitions, KeptChain]:
         """`transitions.under(policy)`, and the chain to keep."""
-        size, actions = len(policy), policy[:, 0]
-        chunk, changed = -(-size // _NUM_CHUNKS), actions != self.actions
-        places = jnp.where(changed, jnp.cumsum(changed, dtype=jnp.int32) - 1, size + chunk)
-        listed = jnp.full(size + chunk, size, jnp.int32)
-        listed = listed.at[places].set(jnp.arange(size, dtype=jnp.int32), mode="drop")
+        chunk, actions = -(-len(policy) // _NUM_CHUNKS), policy[:, 0]
 
-        def rewrite(index: Array, rows: Any) -> Any:
-            states = lax.dynamic_slice_in_dim(listed, index * chunk, chunk)
+        def rewrite(states: Array, rows: Any) -> Any:
             new = _rows(transitions, states, actions)
             return jax.tree.map(lambda x, new: x.at[states].set(new, mode="drop"), rows, new)
 
-        count = -(-changed.sum(dtype=jnp.int32) // chunk)
-        rows = lax.fori_loop(jnp.int32(0), count, rewrite, self.rows)
+        rows = over_chunks(actions != self.actions, chunk, rewrite, self.rows)
         like = jax.eval_shape(transitions.under, policy)
         return jax.tree.map(lambda x, y: x.reshape(y.shape), rows, like), KeptChain(rows, actions)
 

@@ -9,14 +9,13 @@ from jaxmdp.core import lanes
 from jaxmdp.core.linear import mixing
 from jaxmdp.core.process import Discounting, Rewards, default_rtol, rounding_factor
 from jaxmdp.core.transitions import Transitions, as_dense, matrix_free
-from jaxmdp.core.transitions.dense import Stacked
-from jaxmdp.core.transitions.split import Split
+from jaxmdp.core.transitions.picking import PickedChain
 from jaxmdp.core.undiscounted import expansion
 
 # The bias loses `eps` for each step to the anchor, and one refinement makes up for this much.
 _MAX_LOSS = 2e-4
-# Each of two runs of sweeps may stop this far from its limit, as a share of the error allowed.
-_SHARE_OF_ERROR = 1 / 8
+# Sweeps may stop this far from their limit, as a share of the error allowed.
+_SHARE_OF_ERROR = 1 / 4
 
 
 class Evaluation(NamedTuple):
@@ -26,19 +25,12 @@ class Evaluation(NamedTuple):
     horizon: Float[Array, "L"]  # the steps over which errors add up; infinite if unknown
 
 
-def _by_sweeps(chain: Stacked | Split, wanted: Array, reward: Array, guess: Array) -> Evaluation:
-    horizon = mixing.horizon(chain, wanted, guess)
-    allowed = _SHARE_OF_ERROR * default_rtol(guess.dtype) * jnp.ptp(guess, 0)
-    step_goal, goal = (
-        jnp.where(horizon < jnp.inf, x, jnp.inf) for x in (allowed / horizon, allowed)
-    )
-    residual = mixing.fade(chain, reward + chain.expect(guess)[:, 0] - guess, step_goal)
-    values = guess + residual.total
-    mean = mixing.fade(chain, values, goal)
-    done = (residual.span <= step_goal) & (mean.span <= goal)
-    return Evaluation(
-        residual.level, values - mean.level, -mean.total, jnp.where(done, horizon, jnp.inf)
-    )
+def by_sweeps(chain: Transitions | PickedChain, wanted: Array, reward: Array) -> Evaluation:
+    """The bias is the sum of the expected rewards at each step, less their limit."""
+    # The bias spans at least half as much as the rewards do.
+    tolerance = _SHARE_OF_ERROR * default_rtol(reward.dtype) * jnp.ptp(reward, 0) / 2
+    sums, horizon = mixing.summed(chain, wanted, reward, tolerance)
+    return Evaluation(sums.level, sums.total, -sums.weighted, horizon)
 
 
 def _by_factors(chain: Transitions, reward: Float[Array, "S L"]) -> Evaluation:
@@ -63,10 +55,10 @@ def _by_factors(chain: Transitions, reward: Float[Array, "S L"]) -> Evaluation:
     return Evaluation(gain + more_gain, (bias - mean) + more_bias, -excess, horizon)
 
 
-def evaluate(chain: Transitions, wanted: Array, reward: Array, guess: Array) -> Evaluation:
+def evaluate(chain: Transitions, wanted: Array, reward: Array) -> Evaluation:
     if not mixing.pays(chain):
         return _by_factors(chain, reward)
-    found = _by_sweeps(chain, wanted, reward, guess)
+    found = by_sweeps(chain, wanted, reward)
     if matrix_free(chain):
         return found
     failed = wanted & jnp.isinf(found.horizon)
@@ -108,7 +100,7 @@ def terms(
     level = rewards.level(policy)
     table = rewards.minus(level) + (0 if bonus is None else bonus[:, None])
     reward, wanted = lanes.widen((lanes.under(policy, table), ~terminal.any(0)), num_lanes)
-    found = _by_sweeps(lanes.stored(chain), wanted, reward, reward)
+    found = by_sweeps(lanes.stored(chain), wanted, reward)
     size = lanes.peak(lanes.under(policy, jnp.abs(table) + rewards.spread))
     error = gain_error(found, level, size, default_rtol(size.dtype) * size, chain.num_terms)
     quick = jnp.stack(jnp.broadcast_arrays(level + found.gain, found.bias, found.delay))

@@ -64,10 +64,10 @@ class Shift(NamedTuple):
     def apply(self, rows: Float[Array, "S A N"], budget: Float[Array, "S A"]) -> Array:
         """The rows after `budget` has moved, which is linear in both."""
         # With no budget, an impossible outcome that gained probability would keep it.
-        live = (budget > 0)[..., None]
-        rest = budget[..., None] - jnp.where(live, self._emptied(rows)[..., None], 0)
+        live = budget > 0
+        rest = lanes.stored(budget - jnp.where(live, self._emptied(rows), 0))[..., None]
         kept = jnp.where(self.rank == self.cut[..., None], rows - rest, rows)
-        kept = jnp.where(self._before() & live, 0, kept)
+        kept = jnp.where(self._before() & live[..., None], 0, kept)
         moved = jnp.where(self.rank == rows.shape[-1] - 1, kept + budget[..., None], kept)
         return moved - lax.stop_gradient(jnp.minimum(moved, 0))
 

@@ -74,8 +74,9 @@ class Lottery(NamedTuple):
         outcome, candidates = jnp.int32(0), self.edges.shape[-1]
         while candidates > 1:
             half = candidates // 2
-            beyond = entry(self.edges, *row, outcome + (half - 1)) <= ticket
-            outcome, candidates = jnp.where(beyond, outcome + half, outcome), candidates - half
+            # The sign bit of a difference, since a CPU would guess at a comparison and often lose.
+            short = (ticket - entry(self.edges, *row, outcome + (half - 1))).astype(jnp.int32) >> 31
+            outcome, candidates = outcome + (half & ~short), candidates - half
         return outcome
 
 

@@ -66,9 +66,16 @@ class Shift(NamedTuple):
         # With no budget, an impossible outcome that gained probability would keep it.
         live = budget > 0
         rest = lanes.stored(budget - jnp.where(live, self._emptied(rows), 0))[..., None]
-        kept = jnp.where(self.rank == self.cut[..., None], rows - rest, rows)
-        kept = jnp.where(self._before() & live[..., None], 0, kept)
-        moved = jnp.where(self.rank == rows.shape[-1] - 1, kept + budget[..., None], kept)
+
+        def reaches(place: Array | int) -> Array:
+            """1 from this rank on, and 0 before. A CPU would branch on a comparison."""
+            return jnp.clip(self.rank + 1 - place, 0, 1).astype(rows.dtype)
+
+        cut = lanes.stored(jnp.where(live, self.cut, 0))[..., None]
+        at_cut = reaches(self.cut[..., None]) - reaches(self.cut[..., None] + 1)
+        moved = (rows * reaches(cut) - rest * at_cut) + budget[..., None] * reaches(
+            rows.shape[-1] - 1
+        )
         return moved - lax.stop_gradient(jnp.minimum(moved, 0))
 
 

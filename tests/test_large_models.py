@@ -88,3 +88,26 @@ def test_long_walks(rng):
     never, times = chains.absorption_times(matrices)
     assert_array_equal(never, 0)
     assert_allclose(times, states * states[::-1], rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("num_ends", [2, 5])
+def test_chains_that_mix_long_before_they_end(rng, num_ends):
+    size = 260
+    weights = np.stack([models.sparse(rng, size, 1, k)[0][:, 0] + 1e-9 for k in (3, 30, 2000)])
+    weights[..., :num_ends] *= np.geomspace(1e-5, 1e-2, num_ends)
+    weights[:, :num_ends] = np.eye(size)[:num_ends]
+    matrices = reference.distribution(weights)
+    passing, ending = matrices[:, num_ends:, num_ends:], matrices[:, num_ends:, :num_ends]
+    visits = np.linalg.inv(np.eye(size - num_ends) - passing)
+    assert_allclose(chains.absorption_times(matrices)[:, num_ends:], visits.sum(2), rtol=5e-6)
+
+    def rarest(matrices):
+        chances = chains.absorption_probabilities(matrices)
+        return chances[1, -1, 0], chances
+
+    slope, chances = jax.grad(rarest, has_aux=True)(np.float32(matrices))
+    expected = visits @ ending
+    assert_allclose(chances[:, num_ends:, :num_ends], expected, rtol=5e-6)
+    assert_array_equal(chances[..., num_ends:], 0)
+    assert_allclose(slope[1, num_ends:, 0], visits[1, -1] * (1 - expected[1, :, 0]), rtol=1e-4)

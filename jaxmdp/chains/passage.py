@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp import inputs
@@ -12,7 +14,10 @@ from jaxmdp.core import lanes
 from jaxmdp.core.linear.system import System
 from jaxmdp.core.process import Discounting
 from jaxmdp.core.products import dot
-from jaxmdp.core.scheduling.gate import if_needed
+from jaxmdp.core.scheduling.gate import if_needed, largest_of_members
+
+# From this size, an inverse takes as long as solving for each of this many classes.
+_MIN_STATES_ONE_BY_ONE, _FEW_CLASSES = 256, 3
 
 
 def hitting_probabilities(transition: Any, targets: Any) -> Float[Array, "*batch S"]:
@@ -90,6 +95,18 @@ def _absorption_probabilities(matrix: Matrix) -> Matrix:
     # A state with one possible end needs no arithmetic, however long it takes to get there.
     decided, one = last == -first, jnp.ones((), matrix.dtype)
     ends = jnp.where(decided, last, size)
-    visits = System(chain.transition, chain.policy, Discounting(one, 0 * one, decided)).inverse()
-    entering = jnp.zeros_like(matrix).at[ends].add(matrix.T, mode="drop")
-    return membership(ends).astype(matrix.dtype) + dot(visits, entering, (1, 1))
+    certain = membership(ends).astype(matrix.dtype)
+
+    def all_at_once() -> Matrix:
+        system = System(chain.transition, chain.policy, Discounting(one, 0 * one, decided))
+        entering = jnp.zeros_like(matrix).at[ends].add(matrix.T, mode="drop")
+        return certain + dot(system.inverse(), entering, (1, 1))
+
+    def one_by_one() -> Matrix:
+        until_decided = as_chain(matrix, decided)
+        each = jax.vmap(lambda end: until_decided.total(until_decided.step(end)), 1, 1)
+        return certain.at[:, :_FEW_CLASSES].add(each(certain[:, :_FEW_CLASSES]))
+
+    if size < _MIN_STATES_ONE_BY_ONE:
+        return all_at_once()
+    return lax.cond(largest_of_members(named.max()) < _FEW_CLASSES, one_by_one, all_at_once)

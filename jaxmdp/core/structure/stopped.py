@@ -1,12 +1,21 @@
 """A dense chain up to its first visit to some states, with no discount, over lanes."""
 
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
 from jaxmdp.core.linear import mixing
-from jaxmdp.core.process import Discounting
+from jaxmdp.core.process import Discounting, default_rtol
 from jaxmdp.core.transitions import Transitions, as_dense
+
+# Smaller chains are eliminated in the time of a few dozen sweeps.
+_MIN_SWEPT_STATES = 256
+# After this many sweeps, each has to leave less than this share of the error.
+_PATIENCE, _SLOW = 8, 0.8
 
 
 def safety_leak(dtype: jnp.dtype) -> float:
@@ -28,9 +37,62 @@ def total(
     chain: Transitions, stops: Bool[Array, "S L"], vector: Float[Array, "S L"], transpose: bool
 ) -> Float[Array, "S L"]:
     """The expected sum of `vector` up to a stop, or NaN if some state takes too long to stop."""
-    factors = as_dense(chain).eliminate(at(stops, vector.dtype))
-    lost = too_long(factors.solve(jnp.ones_like(vector))).any(0)
-    return jnp.where(lost, jnp.nan, factors.solve(vector, transpose))
+
+    def by_elimination() -> Array:
+        factors = as_dense(chain).eliminate(at(stops, vector.dtype))
+        lost = too_long(factors.solve(jnp.ones_like(vector))).any(0)
+        return jnp.where(lost, jnp.nan, factors.solve(vector, transpose))
+
+    if transpose or len(vector) < _MIN_SWEPT_STATES:
+        return by_elimination()
+    swept, accurate = _by_sweeps(chain, stops, vector)
+    return lanes.replace(~accurate, by_elimination, swept)
+
+
+class _Sum(NamedTuple):
+    # At the latest step: the mean of the vector, and the chances of stopping next and at all.
+    terms: Float[Array, "S 3 L"]
+    earlier: Float[Array, "S 3 L"]  # their sums over the steps before it
+    guess: Float[Array, "S L"]
+    error: Float[Array, "L"]  # the largest in any entry of `guess`, relative to that entry
+    sweeps: Int[Array, ""]
+    going: Bool[Array, "L"]
+
+
+def _by_sweeps(
+    chain: Transitions, stops: Bool[Array, "S L"], vector: Float[Array, "S L"]
+) -> tuple[Float[Array, "S L"], Bool[Array, "L"]]:
+    """`total`, in about the time that the chain takes to mix, however long it takes to stop.
+
+    If the latest term is between two multiples of the chance of stopping next, so are all later
+    ones. Their sum is then between those multiples of the chance of stopping at all.
+    """
+    tolerance = default_rtol(vector.dtype) / 3
+
+    def step(vector: Array) -> Array:
+        return jnp.where(stops, 0, chain.expect(vector)[:, 0])
+
+    def sweep(last: _Sum) -> _Sum:
+        terms, earlier = jax.vmap(step, 1, 1)(last.terms), last.earlier + last.terms
+        term, stopping, running = jnp.unstack(terms, axis=1)
+        ratio, blank = term / stopping, (term == 0) & (stopping == 0)
+        low = jnp.where(blank, jnp.inf, ratio).min(0)
+        high = jnp.where(blank, -jnp.inf, ratio).max(0)
+        guess = earlier[:, 0] + jnp.where(running > 0, (low + high) / 2 * running, 0)
+        doubt = jnp.where(running > 0, (high - low) / 2 * running, 0)
+        # Rounding shows as probability that has neither stopped nor is still running.
+        lost = jnp.where(stops, 0, jnp.abs(earlier[:, 1] + running - 1))
+        error = (lost + jnp.where(doubt == 0, 0, jnp.abs(doubt / guess))).max(0)
+        quick = (last.sweeps < _PATIENCE) | (error < _SLOW * last.error)
+        going = last.going & quick & ~(error <= tolerance)
+        return _Sum(terms, earlier, guess, error, last.sweeps + 1, going)
+
+    ones = jnp.ones_like(vector)
+    terms = jnp.stack([vector, step(jnp.where(stops, ones, 0)), ones], 1)
+    terms = jnp.where(stops[:, None], 0, terms)
+    start = _Sum(terms, jnp.zeros_like(terms), ones, ones[0], jnp.int32(0), ones[0] > 0)
+    end = lax.while_loop(lambda state: state.going.any(), sweep, start)
+    return end.guess, end.error <= tolerance
 
 
 def stationary(

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from benchmarks.plain import PRECISION, stationary
 from jaxmdp import MDP, Trajectory, pomdp
 
 STEPS, WINDOW, LAMBDA, EPSILON, RATE, RADIUS = 100, 5, 0.9, 0.1, 0.1, 0.2
+OPTIMIZER = optax.sgd(RATE)
 einsum = functools.partial(jnp.einsum, precision=PRECISION)
 
 
@@ -83,6 +85,13 @@ def successor_representation(g: Given) -> Array:
 
 def softmax_policy(g: Given) -> Array:
     return jax.nn.softmax(g.table, where=g.mdp.action_mask)
+
+
+def search_step(g: Given) -> Array:
+    def objective(logits: Array) -> Array:
+        return expected_return(g._replace(policy=softmax_policy(g._replace(table=logits))))
+
+    return softmax_policy(g._replace(table=g.table + RATE * jax.grad(objective)(g.table)))
 
 
 def uniform_policy(g: Given) -> Array:

@@ -122,12 +122,16 @@ def episodes(settings: Settings, *sizes: int) -> Workload:
     )
 
 
+def halved(transition: jax.Array, crossing: float) -> jax.Array:
+    """Makes each half of the states seldom left."""
+    half = jnp.arange(transition.shape[-1]) < transition.shape[-1] // 2
+    rows = transition * jnp.where(half[:, None, None] == half, 1, crossing)
+    return rows / rows.sum(-1, keepdims=True)
+
+
 def two_halves(settings: Settings) -> Workload:
-    """Full rows, but each half of the states is seldom left."""
     work = full_rows(settings)
-    half = jnp.arange(work.mdp.num_states) < work.mdp.num_states // 2
-    rows = work.mdp.transition * jnp.where(half[:, None, None] == half, 1, 1e-2)
-    mdp = work.mdp.replace(transition=rows / rows.sum(2, keepdims=True))
+    mdp = work.mdp.replace(transition=halved(work.mdp.transition, 1e-2))
     return work._replace(title=f"{work.title}, slow mixing", mdp=mdp)
 
 

@@ -39,31 +39,38 @@ def _blank_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple
 @jax.jit
 def normalize(rows: Float[Array, "*rows N"], used: Array | bool = True) -> tuple[Array, Array]:
     """Divides each row by its sum, and says which rows were distributions. Others become 0."""
-    total = lanes.stored(_total_or_nan(lax.stop_gradient(rows)))
+    weights, total = _weights_and_total(lax.stop_gradient(rows))
     good = jnp.abs(total - 1) <= sum_tolerance(rows.shape[-1])
     rows = blank(rows, good[..., None], jnp.broadcast_to(used, good.shape)[..., None])
-    return keeping_rule(_shares)(rows, jnp.where(good, total, 1))[0], good
+    total = jnp.where(good, total, 1)
+    shares = jnp.where(good[..., None], weights, 0) / total[..., None]
+    return keeping_rule(_shares)(rows, shares, total)[0], good
 
 
-def _total_or_nan(rows: Float[Array, "*rows N"]) -> Float[Array, "*rows"]:
+def _weights_and_total(rows: Float[Array, "*rows N"]) -> tuple[Array, Float[Array, "*rows"]]:
+    """The entries, and their sum, which is NaN if any is negative."""
+
     def checked(entries: Array) -> Array:
+        # `1 - p - q` often comes out just below zero.
         return jnp.where(entries < -_FLOAT32_EPS, jnp.nan, jnp.maximum(entries, 0))
 
     if rows.shape[-1] > lanes.SHORT_AXIS:
-        return checked(rows).sum(-1)
+        # A CPU's sum needs them stored, and the result can then take their place.
+        weights = lax.platform_dependent(checked(rows), cpu=lanes.stored, default=lambda x: x)
+        return weights, lanes.stored(weights.sum(-1))
     # Checked before they are sliced, the rows would be stored a second time.
-    return functools.reduce(lax.add, map(checked, jnp.unstack(rows, axis=-1)))
+    total = functools.reduce(lax.add, map(checked, jnp.unstack(rows, axis=-1)))
+    return jnp.maximum(rows, 0), lanes.stored(total)
 
 
 @jax.custom_jvp
-def _shares(rows: Float[Array, "*rows N"], total: Float[Array, "*rows"]) -> tuple[Array, Array]:
-    """The rows over their `total`, and that total, which higher derivatives need."""
-    # `1 - p - q` often comes out just below zero.
-    return jnp.maximum(rows, 0) / total[..., None], total
+def _shares(rows: Float[Array, "*rows N"], shares: Array, total: Array) -> tuple[Array, Array]:
+    """Gives derivatives to the rows' `shares`, and to their `total`, which higher ones need."""
+    return shares, total
 
 
 @_shares.defjvp
-def _shares_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Any, Any]:
+def _shares_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Any]:
     shares, total = keeping_rule(_shares)(*primals)
     change = from_reverse_rule(lambda x: _centred(x, shares) / total[..., None], tangents[0])
     return (shares, total), (change, tangents[0].sum(-1))

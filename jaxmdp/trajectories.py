@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp import inputs
-from jaxmdp.core.lanes import computed_once
+from jaxmdp.core import lanes
 from jaxmdp.core.recurrence import Decay, accumulate, discounted
 
 # This many steps back take less time than doubling their span would.
@@ -123,7 +123,7 @@ def _lambda_returns(
     lambda_ = _unless(cut, lambda_)
     estimated = rewards + discounted(discount.factor * (1 - lambda_.factor), next_values)
     last = next_values[:, -1:].sum(1, keepdims=True)  # 0 if there are no steps
-    return accumulate(computed_once(estimated), discount.times(lambda_), last)
+    return accumulate(lanes.stored(estimated), discount.times(lambda_), last)
 
 
 def _advantages(
@@ -136,7 +136,7 @@ def _advantages(
 ) -> Array:
     errors = rewards + (discounted(discount.factor, next_values) - values)
     last = jnp.zeros((len(errors), 1, errors.shape[2]), errors.dtype)
-    return accumulate(computed_once(errors), discount.times(_unless(cut, lambda_)), last)
+    return accumulate(lanes.stored(errors), discount.times(_unless(cut, lambda_)), last)
 
 
 @functools.cache

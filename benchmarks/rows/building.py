@@ -5,6 +5,7 @@ What has no obvious rival is timed beside its last step, which is then a floor a
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -97,7 +98,7 @@ def successors_from_dense(size: int) -> Pair:
     rows, by_hand = _model(size).transition, jax.jit(jax.lax.top_k, static_argnums=1)
     return (
         lambda: interop.successors_from_dense(rows),
-        lambda: by_hand(rows, int(np.count_nonzero(np.asarray(rows), -1).max())),
+        lambda: Successors(*by_hand(rows, int(np.count_nonzero(np.asarray(rows), -1).max()))[::-1]),
     )
 
 
@@ -119,13 +120,13 @@ def successors_to_dense(size: int) -> Pair:
 def successors_from_scipy(size: int) -> Pair:
     matrix = scipy.sparse.csr_array(_arrays(size)[0].reshape(-1, size))
 
-    def by_hand() -> list[np.ndarray]:
+    def by_hand() -> Successors:
         entries = matrix.tocoo()
         places = np.arange(matrix.nnz) - matrix.indptr[entries.row]
         tables = [np.zeros((matrix.shape[0], places.max() + 1), dtype) for dtype in "if"]
         for table, values in zip(tables, (entries.col, entries.data), strict=True):
             table[entries.row, places] = values
-        return tables
+        return Successors(*(table.reshape(size, _ACTIONS, -1) for table in tables))
 
     return lambda: interop.successors_from_scipy(matrix), by_hand
 
@@ -139,6 +140,48 @@ def from_mdptoolbox(size: int) -> Pair:
     )
 
 
+def successors_to_scipy(size: int) -> Pair:
+    table = interop.successors_from_dense(_model(size).transition)
+
+    def by_hand() -> Any:
+        next_state, probability = (np.ravel(x) for x in jax.device_get(jax.tree.leaves(table)))
+        starts = np.arange(0, probability.size + 1, _BRANCHING)
+        return scipy.sparse.csr_array((probability, next_state, starts), (size * _ACTIONS, size))
+
+    return lambda: interop.successors_to_scipy(table), by_hand
+
+
+def from_quantecon(size: int) -> Pair:
+    transition, reward = _arrays(size)
+    ddp = SimpleNamespace(Q=transition, R=reward, beta=0.9, s_indices=None, a_indices=None)
+    return lambda: interop.from_quantecon(ddp), lambda: MDP(ddp.Q, ddp.R, ddp.beta)
+
+
+def reward_process(size: int) -> Pair:
+    chain, reward = (array[:, 0].copy() for array in _arrays(size))
+    return (
+        lambda: jaxmdp.reward_process(chain, reward, 0.9),
+        lambda: MDP(chain[:, None], reward, 0.9),
+    )
+
+
+def to_gymnasium(size: int) -> Pair:
+    """A thousand steps."""
+    (transition, reward), rng = _arrays(size), np.random.default_rng(0)
+    environment = interop.to_gymnasium(_model(size))
+    environment.reset(seed=0)
+
+    def ours() -> None:
+        for _ in range(1000):
+            environment.step(0)
+
+    def by_hand(state: int = 0, earned: float = 0) -> None:
+        for _ in range(1000):
+            earned, state = earned + reward[state, 0], rng.choice(size, p=transition[state, 0])
+
+    return ours, by_hand
+
+
 def from_rows(size: int) -> Pair:
     transition, reward = _arrays(size)
     rows = [
@@ -147,7 +190,9 @@ def from_rows(size: int) -> Pair:
     ]
 
     def by_hand() -> MDP:
-        states, actions = ({x: i for i, x in enumerate({row[k] for row in rows})} for k in (0, 1))
+        states, actions = (
+            {x: i for i, x in enumerate(dict.fromkeys(row[k] for row in rows))} for k in (0, 1)
+        )
         table, paid = np.zeros(transition.shape), np.zeros(reward.shape)
         for state, action, reached, chance, earned in rows:
             table[states[state], actions[action], states[reached]] += chance
@@ -197,26 +242,36 @@ def _plots() -> dict[str, Callable[[], Pair]]:
     return {name: lambda make=make: _beside_drawing(make()) for name, make in drawings.items()}
 
 
-def _row(title: str, peer: str, make: Callable[[], Pair], _: Settings) -> Row:
+def _answers(result: Any) -> list[np.ndarray]:
+    """The mean number of the next state, however the transitions are stored."""
+    result = getattr(result, "transition", result)
+    if isinstance(result, Successors):
+        return [(result.probability * result.next_state).sum(-1)]
+    return [result @ np.arange(result.shape[-1]) if result.ndim > 1 else result]
+
+
+def _row(title: str, peer: str, make: Callable[[], Pair], checked: bool, _: Settings) -> Row:
     ours, theirs = make()
+    answers = _answers if checked else lambda _: []
+    expected = _answers(theirs()) if checked else []
     return Row(
-        title,
-        [Contender("jaxmdp", ours, lambda _: [])],
-        [Contender(peer, theirs, lambda _: [])],
-        [],
+        title, [Contender("jaxmdp", ours, answers)], [Contender(peer, theirs, answers)], expected
     )
 
 
+_RANDOM = (garnet, dirichlet, *[to_gymnasium] * installed("gymnasium"))
 _RIVALLED = (
-    garnet,
-    dirichlet,
+    *_RANDOM,
+    reward_process,
     stack,
     build,
     interpolate,
     successors_from_dense,
     successors_to_dense,
     successors_from_scipy,
+    successors_to_scipy,
     from_mdptoolbox,
+    from_quantecon,
     from_rows,
 )
 _MODELS: dict[str, Callable[[], Any]] = {
@@ -230,8 +285,12 @@ _MODELS: dict[str, Callable[[], Any]] = {
             "bus_engine",
             "car_rental",
             "t_maze",
+            "three_state",
+            "student_reward_process",
+            "student_decision_process",
         )
     },
+    "bandit": lambda: problems.bandit(np.arange(10.0)),
     "maze": lambda: problems.maze(keys(1), 30, 30),
     "gridworld": lambda: problems.gridworld(["." * 30] * 29 + ["." * 29 + "G"]),
     "product_model": lambda: pomdp.product_model(problems.tiger(), np.zeros((3, 3)))[0],
@@ -242,16 +301,21 @@ if installed("gymnasium"):
 
 ROWS = {
     f"making/{make.__name__}/{name}": functools.partial(
-        _row, f"{make.__name__}: {name}", "by hand", functools.partial(make, size)
+        _row,
+        f"{make.__name__}: {name}",
+        "by hand",
+        functools.partial(make, size),
+        make not in _RANDOM,
     )
     for make in _RIVALLED
     for name, size in _STATES.items()
 }
 ROWS |= {
-    f"making/{name}": functools.partial(_row, name, "MDP alone", x) for name, x in _FLOORED.items()
+    f"making/{name}": functools.partial(_row, name, "MDP alone", x, False)
+    for name, x in _FLOORED.items()
 }
 if installed("matplotlib"):
     ROWS |= {
-        f"plot/{name}": functools.partial(_row, f"plot.{name}", "drawing alone", make)
+        f"plot/{name}": functools.partial(_row, f"plot.{name}", "drawing alone", make, False)
         for name, make in _plots().items()
     }

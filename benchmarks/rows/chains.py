@@ -3,12 +3,11 @@
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import peers, plain
 from benchmarks.timing import Contender
-from benchmarks.workloads import SAMPLE, Row, Settings, keys
+from benchmarks.workloads import SAMPLE, Row, Settings, halved, keys
 from jaxmdp import chains, problems
 from tests import reference
 
@@ -17,11 +16,8 @@ def stationary(settings: Settings, size: int, states: int, slow: bool = False) -
     """Rows are full. A `slow` chain is two halves that are seldom left."""
     size *= settings.scale if size > 1 else 1
     states = round(states * settings.scale**0.5) if size == 1 else states
-    matrices = problems.dirichlet(keys(size), states, 1).transition.reshape(size, states, states)
-    if slow:
-        half = jnp.arange(states) < states // 2
-        matrices *= jnp.where(half[:, None] == half, 1, 1e-3)
-        matrices /= matrices.sum(-1, keepdims=True)
+    rows = problems.dirichlet(keys(size), states, 1).transition
+    matrices = (halved(rows, 1e-3) if slow else rows).reshape(size, states, states)
     sample = reference.distribution(np.float64(matrices[:SAMPLE]))
     by_hand = jax.jit(jax.vmap(plain.stationary))
     others = [Contender("plain JAX", lambda: by_hand(matrices))]

@@ -10,7 +10,17 @@ import numpy as np
 
 import jaxmdp
 from benchmarks import obvious
-from benchmarks.obvious import EPSILON, LAMBDA, RADIUS, RATE, STEPS, WINDOW, Given, learning_steps
+from benchmarks.obvious import (
+    EPSILON,
+    LAMBDA,
+    OPTIMIZER,
+    RADIUS,
+    RATE,
+    STEPS,
+    WINDOW,
+    Given,
+    learning_steps,
+)
 from benchmarks.timing import Contender
 from benchmarks.workloads import Row, Settings, garnets, keys
 from jaxmdp import chains, learning, pomdp
@@ -61,6 +71,11 @@ _EXACT: dict[str, Callable[[Given], Any]] = {
     "mixing_time": lambda g: chains.mixing_time(g.chain),
     "update_belief": lambda g: pomdp.update_belief(g.hidden, g.mdp.initial, g.action, 0)[0],
     "hidden_evaluate": lambda g: pomdp.evaluate(g.hidden, g.reactive),
+    "search_step": lambda g: (
+        jaxmdp.search_step(g.mdp, OPTIMIZER, jaxmdp.start_search(g.mdp, OPTIMIZER, logits=g.table))[
+            0
+        ].policy
+    ),
 }
 # A direct call would pool the members.
 _ONLY_MAPPED: dict[str, Callable[[Given], Any]] = {

@@ -26,14 +26,6 @@ def stored[T](tree: T) -> T:
     return jax.tree.map(lax.optimization_barrier, tree)
 
 
-def computed_once(array: Array) -> Array:
-    """`stored`, where repeating the steps would cost much time, or round differently each time.
-
-    jax 0.10 ignores the barrier, but never repeats a division.
-    """
-    return array / jnp.where(jnp.isnan(array), 2, 1).astype(array.dtype)
-
-
 def row_major(array: Array) -> Array:
     """Fixes the order in memory, which XLA would otherwise change to save itself a transpose."""
     return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
@@ -143,7 +135,6 @@ def under(policy: Array, table: Float[Array, "S A L"]) -> Float[Array, "S L"]:
 
 def extremes(vector: Float[Array, "S L"]) -> tuple[Float[Array, "L"], Float[Array, "L"]]:
     vector = stored(vector)
-    # True reductions even when short: jax 0.10 would redo written-out ones for every reader.
     return stored((vector.min(0), vector.max(0)))
 
 

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -27,6 +28,11 @@ def dot(left: Array, right: Array, axes: tuple[int, int], batch: tuple[int, ...]
 def matmul(left: Array, right: Array) -> Array:
     """`left @ right`, for matrices with the same leading axes."""
     return dot(left, right, (left.ndim - 1, right.ndim - 2), tuple(range(left.ndim - 2)))
+
+
+def row_sums(rows: Float[Array, "... N"]) -> Float[Array, "..."]:
+    """A CPU would wake its other cores for a sum, which takes longer than this product."""
+    return dot(rows, jnp.ones(rows.shape[-1], rows.dtype), (rows.ndim - 1, 0))
 
 
 def times(

@@ -46,7 +46,7 @@ def accumulate(
 ) -> Float[Array, "B T C"]:
     """Every `G[t]`, given that `G[T]` is `last`."""
     if decay.log is None:
-        decay = Decay(lanes.computed_once(jnp.broadcast_to(decay.factor, rewards.shape)))
+        decay = Decay(lanes.stored(jnp.broadcast_to(decay.factor, rewards.shape)))
     return keeping_rule(_accumulate)(rewards, decay, last)
 
 
@@ -106,7 +106,7 @@ def _summarize(rewards: Array, decay: Decay) -> tuple[Array, Decay]:
     total = _at(rewards, _BLOCK - 1)
     for step in reversed(range(_BLOCK - 1)):
         total = _step_back(rewards, decay.factor, step, total)
-    total = lanes.computed_once(total)
+    total = lanes.stored(total)
     # Only a true zero may end an episode, not a product that underflowed.
     tiny = np.finfo(rewards.dtype).tiny
     if decay.log is not None:
@@ -117,7 +117,7 @@ def _summarize(rewards: Array, decay: Decay) -> tuple[Array, Decay]:
     for step in range(1, _BLOCK):
         factor = _at(decay.factor, step)
         product, ends = product * factor, ends | (factor == 0)
-    return total, Decay(lanes.computed_once(jnp.where(ends, 0, product + tiny)))
+    return total, Decay(lanes.stored(jnp.where(ends, 0, product + tiny)))
 
 
 @jax.jit

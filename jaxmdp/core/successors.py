@@ -88,7 +88,7 @@ def mean_of(table: Successors, values: Float[Array, "S"]) -> Float[Array, "S A"]
     if table.probability.shape[2] <= _FEW_SUCCESSORS:
         return _written_out(table, lambda part: part.probability * ahead(part, values))
     # Each outcome would otherwise repeat the steps that made the values.
-    return lanes.fused_total(table.probability * ahead(table, lanes.computed_once(values)), 2)
+    return lanes.fused_total(table.probability * ahead(table, lanes.stored(values)), 2)
 
 
 def drift_of(
@@ -101,7 +101,7 @@ def drift_of(
 
     if table.probability.shape[2] <= _FEW_SUCCESSORS:
         return _written_out(table, flow), _written_out(table, lambda part: jnp.abs(flow(part)))
-    values = lanes.computed_once(values)
+    values = lanes.stored(values)
     terms = flow(table)
     return lanes.fused_totals((terms, jnp.abs(terms)), 2)
 

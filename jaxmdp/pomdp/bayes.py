@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmdp.core import lanes
-from jaxmdp.core.products import dot
+from jaxmdp.core.products import row_sums
 from jaxmdp.core.successors import Successors, Transition
 from jaxmdp.core.transitions import prediction
 from jaxmdp.core.transitions.prediction import safe_log
@@ -73,5 +73,4 @@ def conditioned(joint: Float[Array, "... S"]) -> tuple[Float[Array, "... S"], Fl
 def row_totals(rows: Float[Array, "... S"]) -> Float[Array, "..."]:
     if rows.shape[-1] <= lanes.SHORT_AXIS:
         return lanes.stored(lanes.total(rows, -1))
-    # A CPU would wake its other cores for a sum, which takes longer than this product.
-    return dot(rows, jnp.ones(rows.shape[-1], rows.dtype), (rows.ndim - 1, 0))
+    return row_sums(rows)

@@ -21,7 +21,9 @@ from jaxmdp.core.iteration.greedy import Maximum
 from jaxmdp.core.linear.system import System
 from jaxmdp.core.process import Rewards, default_rtol
 from jaxmdp.core.products import dot
+from jaxmdp.core.scheduling.gate import if_needed
 from jaxmdp.core.scheduling.sharding import varying_like
+from jaxmdp.core.structure.propagation import fixed_point
 from jaxmdp.model import MDP, as_process
 from jaxmdp.solvers import newton
 from jaxmdp.solvers.solution import Status
@@ -139,16 +141,12 @@ def _reply(problem: Problem, prices: Array, warm_start: Array, wanted: Array) ->
 
 
 def _reachable(system: System, start: Bool[Array, "S"]) -> Bool[Array, "S"]:
-    dtype = system.discounting.leak.dtype
+    def grow(reached: Array) -> Array:
+        mass = reached.astype(system.discounting.leak.dtype)
+        return reached | (system.step(mass, transpose=True) > 0)
 
-    def grow(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        reached, _ = carry
-        more = reached | (system.step(reached.astype(dtype), transpose=True) > 0)
-        return more, (more != reached).any() & ~more.all()
-
-    return lax.while_loop(
-        lambda carry: carry[1], grow, varying_like((start, ~start.all()), system)
-    )[0]
+    start = varying_like(start, system)
+    return if_needed(~start.all(), lambda: fixed_point(grow, start)[0], start)
 
 
 class Master(NamedTuple):

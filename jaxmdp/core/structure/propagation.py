@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxmdp.core import lanes
+from jaxmdp.core.scheduling.sharding import varying_like
 from jaxmdp.core.transitions.split import Split
 
 
@@ -24,7 +25,8 @@ def fixed_point(
         new = update(old)
         return new, passes + 1, ((new > old) | (new < old)).any() & (passes + 1 < limit)
 
-    return lax.while_loop(lambda carry: carry[2], step, (start, jnp.int32(0), jnp.bool_(True)))[:2]
+    first = varying_like((start, jnp.int32(0), jnp.bool_(True)))
+    return lax.while_loop(lambda carry: carry[2], step, first)[:2]
 
 
 def widen(chain: Split, vector: Array) -> Array:

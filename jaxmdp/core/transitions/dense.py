@@ -67,7 +67,7 @@ class Stacked(LaneFirst):
         if self._shape[1] == 1:
             whole = functools.partial(self._chain_drift, values, self.num_terms)
             chunk = _CHUNK_ENTRIES // (self.num_terms * max(len(self.rows), values.shape[1]))
-            if self.num_terms < _MIN_CHUNKED_STATES or not chunk:
+            if self.num_terms < _MIN_CHUNKED_STATES or not 0 < chunk < self.num_terms:
                 return whole()
             return lax.platform_dependent(
                 cpu=lambda: self._chain_drift(values, chunk), default=whole

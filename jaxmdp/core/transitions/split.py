@@ -18,7 +18,7 @@ from jaxmdp.core import lanes, successors
 from jaxmdp.core.factoring import krylov
 from jaxmdp.core.factoring.factors import Factors
 from jaxmdp.core.process import Discounting
-from jaxmdp.core.products import dot
+from jaxmdp.core.products import dot, row_sums
 from jaxmdp.core.successors import Successors, Transition, probabilities
 from jaxmdp.core.transitions import flows
 from jaxmdp.core.transitions.lane_first import LaneFirst
@@ -62,7 +62,7 @@ class Part:
             mean, size = successors.drift_of(self.table, values, self.own(values))
         else:
             flow = self.table * (values - self.own(values)[:, None, None])
-            mean, size = (dot(x, jnp.ones_like(values), (2, 0)) for x in (flow, jnp.abs(flow)))
+            mean, size = row_sums(flow), row_sums(jnp.abs(flow))
         return self.whole(mean), self.whole(size)
 
     def under(self, policy: Array) -> Part:

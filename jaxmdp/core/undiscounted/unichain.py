@@ -45,7 +45,7 @@ def _by_factors(chain: Transitions, reward: Float[Array, "S L"]) -> Evaluation:
 
     def split(vector: Array) -> tuple[Array, Array]:
         total, per_return = sums(vector)
-        return per_return / cycle, lanes.computed_once(total - per_return / cycle * time)
+        return per_return / cycle, lanes.stored(total - per_return / cycle * time)
 
     time, cycle = sums(jnp.ones_like(reward))
     gain, bias = split(reward)

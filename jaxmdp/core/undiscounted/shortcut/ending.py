@@ -44,7 +44,7 @@ def confirm(
 
         def until_the_end(vector: Array) -> Array:
             total = factors.solve(jnp.where(terminal, 0, vector))
-            return lanes.computed_once(jnp.where(terminal, 0, total))
+            return lanes.stored(jnp.where(terminal, 0, total))
 
         reward = lanes.under(actions, table)
         values = until_the_end(reward)

@@ -1,5 +1,6 @@
 """Turning what users pass into arrays of the right type and shape."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,6 +41,10 @@ def on_host(array: Any) -> np.ndarray:
 
 def numbers(name: str, value: Any) -> Any:
     """`value` as a NumPy or JAX array of real numbers, with none of its digits lost yet."""
+    if dataclasses.is_dataclass(value) and not hasattr(value, "__array__"):
+        fields = ", ".join(f.name for f in dataclasses.fields(value) if not f.name.startswith("_"))
+        kind = type(value).__name__
+        raise ValueError(f"{name} must be an array, not {kind}. Pass one of its fields: {fields}.")
     if not isinstance(value, jax.Array):
         try:
             value = jnp.asarray(value) if is_traced(value) else np.asarray(value)

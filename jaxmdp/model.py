@@ -365,9 +365,8 @@ def as_process(mdp: MDP) -> Process:
 
 def require_model(mdp: object) -> None:
     if not isinstance(mdp, MDP):
-        raise TypeError(
-            f"Expected an MDP, but got {type(mdp).__name__}. Build one with MDP or stack."
-        )
+        fix = "Pass its .mdp." if hasattr(mdp, "mdp") else "Build one with MDP or stack."
+        raise TypeError(f"Expected an MDP, but got {type(mdp).__name__}. {fix}")
 
 
 def may_be_undiscounted(mdp: MDP) -> bool:

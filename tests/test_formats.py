@@ -100,6 +100,14 @@ def test_untidy_rows_give_the_model_of_clean_ones(as_table):
         assert_is_the_model(named.mdp)
 
 
+def test_a_result_or_a_named_model_in_place_of_its_field():
+    named = from_rows(ROWS, 0.9, terminal="end")
+    with pytest.raises(TypeError, match=r"Pass its \.mdp"):
+        jaxmdp.solve(named)
+    with pytest.raises(ValueError, match=r"not Solution\. Pass one of its fields: .*actions"):
+        named.choices(jaxmdp.solve(named.mdp))
+
+
 def test_rows_from_a_data_frame():
     pandas = pytest.importorskip("pandas")
     lines = [", ".join(map(str, row)) + ", a note" for row in ROWS]

@@ -167,7 +167,7 @@ def test_a_progress_bar_changes_no_result(monkeypatch, capsys):
 
 def test_progress_names_what_it_needs(monkeypatch):
     monkeypatch.setitem(sys.modules, "tqdm.auto", None)
-    with pytest.raises(ImportError, match=r"jaxmdp\[progress\]"):
+    with pytest.raises(ImportError, match="pip install tqdm"):
         optimize_policy(jaxmdp.problems.three_state(), optax.sgd(1.0), progress=True)
 
 

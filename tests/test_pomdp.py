@@ -182,6 +182,14 @@ def test_simulated_controllers_earn_their_value(rng, arrays):
     assert (np.abs(counts - expected) <= 5 * np.sqrt(expected)).all()
 
 
+def test_a_hidden_markov_model_is_simulated_without_a_policy():
+    ring = np.roll(np.eye(3), 1, 1)
+    model = POMDP(MDP(ring[:, None], np.zeros(3), 0.5, initial=[1, 0, 0]), np.eye(3)[None, ::-1])
+    history = pomdp.simulate(jax.random.key(0), model, None, 4)
+    assert history.states.tolist() == [0, 1, 2, 0, 1]
+    assert history.observations.tolist() == [1, 0, 2, 1]
+
+
 def test_a_grid_interpolates_each_next_belief(arrays):
     transition, reward, observation = arrays
     model = POMDP(MDP(transition, reward, 0.9, initial=[0.1, 0.6, 0.3]), observation)

@@ -7,5 +7,5 @@ def bar_class() -> Any:
     try:
         from tqdm.auto import tqdm
     except ImportError:
-        raise ImportError("progress=True needs tqdm: pip install 'jaxmdp[progress]'.") from None
+        raise ImportError("progress=True needs tqdm: pip install tqdm.") from None
     return tqdm

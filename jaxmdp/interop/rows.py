@@ -108,7 +108,10 @@ def _places(headings: list[Any], where: str = "") -> list[int]:
     known = [str(tidy(x)).lower().replace(" ", "_").replace("-", "_") for x in headings]
     for column in _COLUMNS:
         if known.count(column) != 1:
-            raise ValueError(f"{where}Exactly one column must be {column!r}, among {headings}.")
+            fix = " Costs go under that name too, with minimize=True." * (column == "reward")
+            raise ValueError(
+                f"{where}Exactly one column must be {column!r}, among {headings}.{fix}"
+            )
     return [known.index(column) for column in _COLUMNS]
 
 

@@ -27,7 +27,7 @@ def axes(ax: "Axes | None", size: tuple[float, float] | None = None) -> "Axes":
     try:
         import matplotlib.pyplot as plt
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError("Plots need Matplotlib: pip install 'jaxmdp[plot]'.") from error
+        raise ModuleNotFoundError("Plots need Matplotlib: pip install matplotlib.") from error
     return plt.subplots(figsize=size, layout="constrained")[1]
 
 

@@ -49,8 +49,8 @@ def simulate(key: PRNGKeyArray, pomdp: POMDP, policy: Any, steps: int) -> Histor
     require_steps(key.shape, steps, pomdp.dtype)
     if not callable(policy) and not isinstance(policy, BeliefSolution):
         controller = as_controller(pomdp, policy)
-        policy = controller if isinstance(policy, Controller) else controller.action
-        return _simulate(key, pomdp, policy, None, steps)
+        is_table = policy is not None and not isinstance(policy, Controller)
+        return _simulate(key, pomdp, controller.action if is_table else controller, None, steps)
     require_room("beliefs", (*key.shape, pomdp.num_actions, pomdp.num_states), pomdp.dtype)
     if callable(policy):
         return _simulate(key, pomdp, None, policy, steps)

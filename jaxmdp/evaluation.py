@@ -146,7 +146,7 @@ def _run_batch(function: Callable[[MDP, Equation], Any], mdp: MDP, *args: Any) -
         policy, good = policy_checks.clean(policy, mdp.terminal, mdp.available)
         valid, bonus = mdp._valid & good.all(), None
         if temperature is not None:
-            valid &= (temperature >= 0) & (temperature < jnp.inf)
+            valid &= inputs.is_amount(temperature)
             bonus = temperature * policies.entropy(policy) if policy.ndim == 2 else None
         result = function(mdp, Equation(as_process(mdp), policy, bonus))
         return _spoiled_unless(valid, result), good.all()

@@ -208,6 +208,11 @@ def in_doubt(good: Array) -> bool:
     return is_traced(good) or not on_host(good)
 
 
+def is_amount(value: Array) -> Bool[Array, "..."]:
+    """Whether a temperature or a radius, which may have been traced, is finite and at least 0."""
+    return (value >= 0) & (value < jnp.inf)
+
+
 def nan_unless(valid: Bool[Array, "..."]) -> Array:
     """A factor that spoils a result and, unlike `where`, its derivatives too."""
     return jnp.where(valid, 1.0, jnp.nan)

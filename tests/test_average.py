@@ -103,6 +103,19 @@ def test_larger_models_however_they_mix(rng):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("size", [24, 150])
+def test_a_huge_reward_that_is_paid_once_leaves_the_gain_alone(dtype, rng, size):
+    transition, reward = models.fast_mixing(rng, size, 1)
+    transition[..., 3] = 0
+    transition = 0.6 * reference.distribution(transition) + 0.4 * np.eye(size)[:, None]
+    gain, _ = gain_and_bias(transition, reward, np.zeros(size, int))
+    for prize in (1e3, 3e4, -3e4, 1e9):
+        mdp = MDP(transition, reward + prize * (np.arange(size) == 3)[:, None], 0.5)
+        for result in (evaluate_average(mdp), solve_average(mdp)):
+            assert reference.relative_error(result.gain, gain) <= reference.RTOL[dtype]
+
+
+@pytest.mark.slow
 def test_a_model_whose_rows_are_screened(rng, monkeypatch):
     monkeypatch.setattr(screened, "_MIN_ENTRIES", 0)
     monkeypatch.setattr(picking, "_CHUNK", 16)

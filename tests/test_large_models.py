@@ -111,3 +111,14 @@ def test_chains_that_mix_long_before_they_end(rng, num_ends):
     assert_allclose(chances[:, num_ends:, :num_ends], expected, rtol=5e-6)
     assert_array_equal(chances[..., num_ends:], 0)
     assert_allclose(slope[1, num_ends:, 0], visits[1, -1] * (1 - expected[1, :, 0]), rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_chances_near_underflow_are_right_or_nan():
+    matrices = np.full((3, 260, 260), 1 / 258)
+    exits = np.array([[1e-36, 3e-36], [1e-25, 1e-3], [1e-15, 3e-15]])
+    matrices[..., :2], matrices[:, :2] = exits[:, None], np.eye(260)[:2]
+    matrices = reference.distribution(matrices)
+    too_long, *others = chains.hitting_probabilities(matrices, np.arange(260) == 0)[:, -1]
+    assert np.isnan(too_long)
+    assert_allclose(others, [1e-22, 0.25], rtol=1e-5)

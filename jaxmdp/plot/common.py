@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from jaxmdp.interop.entries import require_single
 from jaxmdp.interop.named import NamedMDP
 from jaxmdp.model import MDP
+from jaxmdp.policy_checks import checked_policy
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,6 +48,12 @@ def named(model: MDP | NamedMDP) -> NamedMDP:
         return model
     require_single(model)
     return NamedMDP(model, range(model.num_states), range(model.num_actions))
+
+
+def action_weights(mdp: MDP, policy: Any) -> np.ndarray:
+    """A checked policy as `[S, A]` probabilities."""
+    policy = np.asarray(checked_policy(mdp, policy))
+    return policy if policy.ndim == 2 else 1.0 * (policy[:, None] == np.arange(mdp.num_actions))
 
 
 def quantity(mdp: MDP) -> str:

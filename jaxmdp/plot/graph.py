@@ -11,8 +11,7 @@ from jaxmdp.core.successors import Successors, probabilities, targets
 from jaxmdp.interop.entries import Entries, outcome_rewards, tabulated
 from jaxmdp.interop.named import NamedMDP
 from jaxmdp.model import MDP
-from jaxmdp.plot.common import PLAIN, axes, legend, line_style, named
-from jaxmdp.policy_checks import checked_policy
+from jaxmdp.plot.common import PLAIN, action_weights, axes, legend, line_style, named
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -74,9 +73,7 @@ def _moves(mdp: MDP, policy: Any) -> Entries:
     """One entry for each arrow."""
     drawn = np.asarray(mdp._used)
     if policy is not None:
-        policy = np.asarray(checked_policy(mdp, policy))
-        taken = policy > 0 if policy.ndim == 2 else policy[:, None] == np.arange(mdp.num_actions)
-        drawn = drawn & taken
+        drawn = drawn & (action_weights(mdp, policy) > 0)
 
     def listed(target: Any, probability: Any, reward: np.ndarray) -> Entries:
         probability = np.asarray(probability)

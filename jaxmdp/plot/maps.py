@@ -8,8 +8,7 @@ from jaxmdp import inputs
 from jaxmdp.core.successors import probabilities, targets
 from jaxmdp.interop.entries import require_single
 from jaxmdp.model import MDP
-from jaxmdp.plot.common import axes, quantity
-from jaxmdp.policy_checks import checked_policy
+from jaxmdp.plot.common import action_weights, axes, quantity
 from jaxmdp.problems.grids import MOVES
 from jaxmdp.solvers.solution import SoftSolution, Solution
 
@@ -48,7 +47,7 @@ def gridworld(
         raise ValueError(
             f"shape is {shape}, but must be (height, width) of {mdp.num_states} cells."
         )
-    weights = _action_weights(mdp, values, policy)
+    weights = _arrow_lengths(mdp, values, policy)
     values = np.asarray(values.values if isinstance(values, Solution) else values, float)
     inputs.require_shape("values", values, (mdp.num_states,), tuple(shape))
     moves = np.asarray(MOVES if moves is None else moves, float)
@@ -81,15 +80,13 @@ def gridworld(
     return ax
 
 
-def _action_weights(mdp: MDP, values: Any, policy: Any) -> np.ndarray | None:
+def _arrow_lengths(mdp: MDP, values: Any, policy: Any) -> np.ndarray | None:
     """`[S, A]` lengths of arrows, of which the longest in each state is 1."""
     if policy is None and isinstance(values, SoftSolution):
         policy = values.policy
     if policy is None:
         return np.asarray(values.optimal_actions, float) if isinstance(values, Solution) else None
-    policy = np.asarray(checked_policy(mdp, policy))
-    if policy.ndim == 1:
-        return (policy[:, None] == np.arange(mdp.num_actions)).astype(float)
+    policy = action_weights(mdp, policy)
     return policy / policy.max(1, keepdims=True).clip(np.finfo(np.float32).tiny)
 
 

@@ -24,7 +24,6 @@ from jaxmdp.model import as_process, signed
 from jaxmdp.pomdp.belief_models import over_beliefs
 from jaxmdp.pomdp.model import POMDP, rewards
 from jaxmdp.solvers import newton
-from jaxmdp.solvers.solution import Status
 
 # Every round gives a bound. They stop when one gains this little beside the range of the values.
 _SMALL_GAIN = 1e-4
@@ -63,12 +62,9 @@ def solve(
         values, bound, rounds, _ = carry
         process = as_process(over_beliefs(pomdp, beliefs, split(values), valid))
         optimum = newton.settle(process, Maximum(), "policy_iteration", limits, None, valid)
-        new = optimum.gain / process.discounting.leak + optimum.deviation
-        promised = jnp.where(optimum.status == Status.CONVERGED.value, rtol, jnp.inf)
-        start = new[size] + jnp.fmin(optimum.error_bound, promised * jnp.abs(new).max())
-        gained = (values - new).max() > _SMALL_GAIN * (new.max() - new.min()) + rtol * abs(
-            new
-        ).max()
+        new = optimum.values(process)
+        start = new[size] + jnp.fmin(optimum.error_bound, optimum.promised(new, rtol))
+        gained = (values - new).max() > _SMALL_GAIN * jnp.ptp(new) + rtol * jnp.abs(new).max()
         going = valid & (gained | (rounds == 0)) & (rounds + 1 < _MAX_ROUNDS)
         bound = Bound(jnp.minimum(bound.start, start), optimum.advantages[:size])
         return new, bound, rounds + 1, going

@@ -126,10 +126,8 @@ def _reply(problem: Problem, prices: Array, warm_start: Array, wanted: Array) ->
     priced = process._replace(rewards=Rewards.exact(jnp.where(mdp.available, reward, -jnp.inf)))
     limits, _ = newton.options(mdp, "auto", None, None, None)
     optimum = newton.settle(priced, Maximum(), "auto", limits, warm_start, wanted)
-    values = optimum.gain / process.discounting.leak + optimum.deviation
-    converged = optimum.status == Status.CONVERGED.value
-    promise = jnp.where(converged, limits.rtol * jnp.abs(values).max(), jnp.inf)
-    error = jnp.minimum(2 * optimum.error_bound, promise)
+    values = optimum.values(process)
+    error = jnp.minimum(2 * optimum.error_bound, optimum.promised(values, limits.rtol))
 
     system = problem.system(optimum.actions)
     visits = system.solve(mdp.initial, transpose=True)

@@ -171,7 +171,7 @@ def _following(mdp: MDP, given: Follow | Schedule, temperature: Any) -> tuple[Pr
         rule, good = follow(given)
     valid = mdp._valid & good.all()
     if temperature is not None:
-        valid &= (temperature >= 0) & (temperature < jnp.inf)
+        valid &= inputs.is_amount(temperature)
     return as_process(mdp), rule, valid
 
 

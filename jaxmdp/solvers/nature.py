@@ -24,6 +24,7 @@ from jaxmdp.core.scheduling.gate import for_any_member, if_needed, only_if_neede
 from jaxmdp.core.successors import Successors, probabilities
 from jaxmdp.core.transitions.ball import Shift, ranks
 from jaxmdp.core.transitions.one_model import expectation
+from jaxmdp.inputs import is_amount
 from jaxmdp.model import MDP, as_process, signed
 
 # Good news may travel one state a round. This many more rounds mean that rounding is in the way.
@@ -71,7 +72,7 @@ class Nature:
 
     @classmethod
     def of(cls, mdp: MDP, radius: Float[Array, "#S #A"], optimistic: bool) -> Self:
-        valid = mdp._valid & ((radius >= 0) & (radius < jnp.inf)).all()
+        valid = mdp._valid & is_amount(radius).all()
         budget = jnp.where(mdp._used, jnp.where(radius >= 2, 1, radius / 2), 0)
         valid &= as_process(mdp).discounting.leak > 0
         return cls(mdp, budget, valid, -1 if optimistic else 1)

@@ -58,6 +58,14 @@ class Optimum(NamedTuple):
     iterations: Int[Array, "..."]
     status: Int[Array, "..."]
 
+    def values(self, process: Process) -> Float[Array, "S"]:
+        return self.gain / process.discounting.leak + self.deviation
+
+    def promised(self, values: Array, rtol: Array | float) -> Float[Array, ""]:
+        """The error that the status allows in these `values`, often far less than the bound."""
+        converged = self.status == Status.CONVERGED.value
+        return jnp.where(converged, rtol * jnp.abs(values).max(), jnp.inf)
+
     def solution(self, mdp: MDP, values: Array, q_values: Array, advantages: Array) -> Solution:
         """The result in the model's own units, given its tables with their derivatives."""
         valid = self.status != Status.INVALID.value

@@ -50,7 +50,7 @@ def as_soft_process(
 ) -> tuple[Process, Softmax, Bool[Array, ""]]:
     """One model in the form that the core solves, its greedy step, and whether all is valid."""
     process = as_process(mdp)
-    valid = mdp._valid & (temperature >= 0) & (temperature < jnp.inf)
+    valid = mdp._valid & inputs.is_amount(temperature)
     temperature = jnp.where(mdp.terminal, 0, temperature)
     if prior is None:
         return process, Softmax(temperature, None), valid

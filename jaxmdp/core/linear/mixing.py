@@ -24,6 +24,8 @@ _SWEEPS_PER_CHECK, _STEPS_TO_GATHER = 2, 4
 _MAX_SWEEPS = 100
 # A sum has to fade further than noise does.
 _MAX_TERMS = 170
+# It may stop this far from its limit, as a share of the error allowed.
+_SHARE_OF_ERROR = 1 / 2
 # After this many sweeps, a span that keeps this share from one check to the next is given up on.
 _PATIENCE, _STUCK = 8, 0.95
 # Noise that fades this far has shrunk by `exp` of the second number along each slow mode, at least.
@@ -65,12 +67,13 @@ def _fade(
 
     def centred(state: Faded) -> Faded:
         low, high = lanes.extremes(state.rest)
-        middle, span = (low + high) / 2, high - low
+        # The middle of the range would round away every entry beside a huge one.
+        common, span = lanes.nearest_zero(low, high), high - low
         moving = (state.sweeps < _PATIENCE) | (span < _STUCK * state.span)
         state = state._replace(
-            level=state.level + middle,
-            total=state.total - state.terms * middle,
-            rest=state.rest - middle,
+            level=state.level + common,
+            total=state.total - state.terms * common,
+            rest=state.rest - common,
             span=span,
         )
         going = state.going & moving & unfinished(state) & (state.sweeps < limit)
@@ -117,13 +120,19 @@ def summed(
     chain: Transitions | PickedChain,
     wanted: Bool[Array, "L"],
     vector: Float[Array, "S L"],
-    tolerance: Float[Array, "L"],
+    offset: Float[Array, "L"],
 ) -> tuple[Faded, Float[Array, "L"]]:
-    """The powers applied to `vector`, and the `horizon` if their total is within `tolerance`."""
+    """The powers applied to `vector`, and the `horizon` if their total and level are accurate.
+
+    The `offset` has been taken out of the vector, and counts towards the level's size.
+    """
+    # The total spans at least half as much as the vector does.
+    rtol, scale = _SHARE_OF_ERROR * default_rtol(vector.dtype), jnp.ptp(vector, 0) / 2
 
     def inexact(sums: Faded, lasts: Array) -> Array:
         # Each term so far is off by the error in the level, and the rest is still to come.
-        return ~(sums.span * (sums.terms / 2 + lasts) <= tolerance)
+        total_holds = sums.span * (sums.terms + lasts) <= rtol * scale
+        return ~(total_holds & (sums.span <= rtol * jnp.abs(offset + sums.level)))
 
     if isinstance(chain, PickedChain):  # one reading serves the noise too
 
@@ -149,9 +158,9 @@ def summed(
 def _has_one_class(chain: Stacked, wanted: Array, uniform: Array) -> Bool[Array, "L"]:
     """Whether every start soon gives a busy state about the same probability."""
     size, busiest = len(uniform), busy_state(chain, uniform).astype(uniform.dtype)
-    faded = _fade(chain, busiest, lambda x: wanted & (x.span > x.level / 2), _MAX_SWEEPS)
+    faded = _fade(chain, busiest, lambda x: wanted & (x.span > x.level), _MAX_SWEEPS)
     # Centring leaves rounding in the level, so one near 0 may belong to a state that is left.
-    return wanted & (faded.span <= faded.level / 2) & (faded.level * size > 0.1)
+    return wanted & (faded.span <= faded.level) & (faded.level * size > 0.1)
 
 
 def stationary(chain: Stacked, wanted: Bool[Array, "L"]) -> tuple[Array, Bool[Array, "L"]]:

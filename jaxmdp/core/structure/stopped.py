@@ -67,7 +67,7 @@ def _by_sweeps(
     If the latest term is between two multiples of the chance of stopping next, so are all later
     ones. Their sum is then between those multiples of the chance of stopping at all.
     """
-    tolerance = default_rtol(vector.dtype) / 3
+    tolerance, tiny = default_rtol(vector.dtype) / 3, float(jnp.finfo(vector.dtype).tiny)
 
     def step(vector: Array) -> Array:
         return jnp.where(stops, 0, chain.expect(vector)[:, 0])
@@ -75,14 +75,16 @@ def _by_sweeps(
     def sweep(last: _Sum) -> _Sum:
         terms, earlier = jax.vmap(step, 1, 1)(last.terms), last.earlier + last.terms
         term, stopping, running = jnp.unstack(terms, axis=1)
-        ratio, blank = term / stopping, (term == 0) & (stopping == 0)
-        low = jnp.where(blank, jnp.inf, ratio).min(0)
-        high = jnp.where(blank, -jnp.inf, ratio).max(0)
-        guess = earlier[:, 0] + jnp.where(running > 0, (low + high) / 2 * running, 0)
-        doubt = jnp.where(running > 0, (high - low) / 2 * running, 0)
+        over = (running == 0) | (vector == 0).all(0)
+        low = jnp.where(over, jnp.inf, term / stopping).min(0)
+        high = jnp.where(over, -jnp.inf, term / stopping).max(0)
+        guess = earlier[:, 0] + jnp.where(over, 0, (low + high) / 2 * running)
+        # Underflow could matter to a result that is tiny, or that takes very many steps.
+        safe = (jnp.abs(guess) > tiny**0.5) & (stopping > tiny**0.25 * running)
+        doubt = jnp.where(safe, (high - low) / 2 * running / jnp.abs(guess), jnp.inf)
         # Rounding shows as probability that has neither stopped nor is still running.
         lost = jnp.where(stops, 0, jnp.abs(earlier[:, 1] + running - 1))
-        error = (lost + jnp.where(doubt == 0, 0, jnp.abs(doubt / guess))).max(0)
+        error = (lost + jnp.where(over, 0, doubt)).max(0)
         quick = (last.sweeps < _PATIENCE) | (error < _SLOW * last.error)
         going = last.going & quick & ~(error <= tolerance)
         return _Sum(terms, earlier, guess, error, last.sweeps + 1, going)

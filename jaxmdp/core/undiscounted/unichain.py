@@ -14,8 +14,6 @@ from jaxmdp.core.undiscounted import expansion
 
 # The bias loses `eps` for each step to the anchor, and one refinement makes up for this much.
 _MAX_LOSS = 2e-4
-# Sweeps may stop this far from their limit, as a share of the error allowed.
-_SHARE_OF_ERROR = 1 / 4
 
 
 class Evaluation(NamedTuple):
@@ -25,11 +23,14 @@ class Evaluation(NamedTuple):
     horizon: Float[Array, "L"]  # the steps over which errors add up; infinite if unknown
 
 
-def by_sweeps(chain: Transitions | PickedChain, wanted: Array, reward: Array) -> Evaluation:
-    """The bias is the sum of the expected rewards at each step, less their limit."""
-    # The bias spans at least half as much as the rewards do.
-    tolerance = _SHARE_OF_ERROR * default_rtol(reward.dtype) * jnp.ptp(reward, 0) / 2
-    sums, horizon = mixing.summed(chain, wanted, reward, tolerance)
+def by_sweeps(
+    chain: Transitions | PickedChain, wanted: Array, reward: Array, level: Array
+) -> Evaluation:
+    """The bias is the sum of the expected rewards at each step, less their limit.
+
+    The rewards have had their `level` taken out, and so has the gain that is found.
+    """
+    sums, horizon = mixing.summed(chain, wanted, reward, level)
     return Evaluation(sums.level, sums.total, -sums.weighted, horizon)
 
 
@@ -55,10 +56,10 @@ def _by_factors(chain: Transitions, reward: Float[Array, "S L"]) -> Evaluation:
     return Evaluation(gain + more_gain, (bias - mean) + more_bias, -excess, horizon)
 
 
-def evaluate(chain: Transitions, wanted: Array, reward: Array) -> Evaluation:
+def evaluate(chain: Transitions, wanted: Array, reward: Array, level: Array) -> Evaluation:
     if not mixing.pays(chain):
         return _by_factors(chain, reward)
-    found = by_sweeps(chain, wanted, reward)
+    found = by_sweeps(chain, wanted, reward, level)
     if matrix_free(chain):
         return found
     failed = wanted & jnp.isinf(found.horizon)
@@ -100,7 +101,7 @@ def terms(
     level = rewards.level(policy)
     table = rewards.minus(level) + (0 if bonus is None else bonus[:, None])
     reward, wanted = lanes.widen((lanes.under(policy, table), ~terminal.any(0)), num_lanes)
-    found = by_sweeps(lanes.stored(chain), wanted, reward)
+    found = by_sweeps(lanes.stored(chain), wanted, reward, level)
     size = lanes.peak(lanes.under(policy, jnp.abs(table) + rewards.spread))
     error = gain_error(found, level, size, default_rtol(size.dtype) * size, chain.num_terms)
     quick = jnp.stack(jnp.broadcast_arrays(level + found.gain, found.bias, found.delay))

@@ -24,9 +24,9 @@ def confirm(
 ) -> Trial:
     """Tries `actions` and improvements, up to `limit` policies."""
 
-    def evaluate(actions: Array, wanted: Array, reward: Array) -> tuple[unichain.Evaluation, Array]:
+    def evaluate(actions: Array, *problem: Array) -> tuple[unichain.Evaluation, Array]:
         chain = lanes.stored(transitions.under(actions))
-        found = lanes.stored(unichain.evaluate(chain, wanted, reward))
+        found = lanes.stored(unichain.evaluate(chain, *problem))
         return found, transitions.expect(found.bias)
 
     limit = lanes.widen(jnp.where(terminal.any(0), 0, limit), num_lanes)
@@ -34,13 +34,13 @@ def confirm(
 
 
 def run(
-    evaluate: Callable[[Array, Array, Array], tuple[unichain.Evaluation, Float[Array, "S A L"]]],
+    evaluate: Callable[..., tuple[unichain.Evaluation, Float[Array, "S A L"]]],
     rewards: Rewards,
     actions: Int[Array, "S L"],
     limit: Int[Array, "L"],
     num_terms: int,
 ) -> Trial:
-    """`evaluate(actions, wanted, reward)` also gives the mean bias at the next state.
+    """`evaluate(actions, wanted, reward, level)` also gives the mean bias at the next state.
 
     It may overstate that for actions that are worse even so.
     """
@@ -50,7 +50,7 @@ def run(
     rounding = rounding_factor(num_terms) * eps
 
     def judge(actions: Int[Array, "S L"], wanted: Bool[Array, "L"]) -> Verdict:
-        found, ahead = evaluate(actions, wanted, lanes.stored(lanes.under(actions, table)))
+        found, ahead = evaluate(actions, wanted, lanes.stored(lanes.under(actions, table)), level)
         gain, bias, delay, horizon = found
         scale = lanes.peak(bias)
         size = lanes.peak(lanes.under(actions, jnp.abs(table) + rewards.spread))

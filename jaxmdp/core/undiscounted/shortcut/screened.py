@@ -108,9 +108,9 @@ def _solve(transitions: Stacked, rewards: Rewards, limit: Int[Array, "1"]) -> Tr
     table = rewards.minus(rewards.level(lanes.best_actions(rewards.mean)))
     search = _search(transitions, table, limit)
 
-    def evaluate(actions: Array, wanted: Array, reward: Array) -> tuple[unichain.Evaluation, Array]:
+    def evaluate(actions: Array, *problem: Array) -> tuple[unichain.Evaluation, Array]:
         chain = PickedChain(transitions, actions)
-        found = unichain.by_sweeps(chain, wanted, reward)
+        found = unichain.by_sweeps(chain, *problem)
         return found, search.ceiling.at(found.bias, chain, table).ahead
 
     tries = jnp.where(search.slow, 0, limit - search.sweeps + 1)

@@ -74,6 +74,7 @@ def gain_error(
     error = residual + eps * (rounding_factor(num_terms) * (size + scale) + jnp.abs(level))
     loss = eps * found.horizon
     trusted = (loss * size <= default_rtol(level.dtype) * scale) & (loss < _MAX_LOSS)
+    trusted &= eps**2 * scale > jnp.finfo(level.dtype).tiny  # or the last terms underflow
     # A gain that may be 0 has to be found to be so.
     return jnp.where(trusted & (jnp.abs(level + found.gain) > error), error, jnp.inf)
 

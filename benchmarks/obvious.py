@@ -344,6 +344,10 @@ def update_belief(g: Given) -> Array:
     return joint / joint.sum()
 
 
+def softmax_controller(g: Given) -> Array:
+    return jax.nn.softmax(g.reactive)
+
+
 def hidden_evaluate(g: Given) -> Array:
     nodes = len(g.reactive)
     sights = jnp.pad(g.hidden.observation, ((0, 0), (0, 0), (0, 1)))

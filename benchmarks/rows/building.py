@@ -94,6 +94,17 @@ def interpolate(size: int) -> Pair:
     return lambda: ours(values, points), lambda: theirs(values, points)
 
 
+def belief_grid(size: int) -> Pair:
+    """About `10 * size` beliefs over three states."""
+    steps = round((20 * size) ** 0.5)
+
+    def by_hand() -> np.ndarray:
+        tails = [(steps, a, b) for a in range(steps + 1) for b in range(a + 1)]
+        return -np.diff(tails, append=0) / steps
+
+    return lambda: pomdp.belief_grid(3, steps), by_hand
+
+
 def successors_from_dense(size: int) -> Pair:
     rows, by_hand = _model(size).transition, jax.jit(jax.lax.top_k, static_argnums=1)
     return (
@@ -266,6 +277,7 @@ _RIVALLED = (
     stack,
     build,
     interpolate,
+    belief_grid,
     successors_from_dense,
     successors_to_dense,
     successors_from_scipy,

@@ -71,6 +71,7 @@ _EXACT: dict[str, Callable[[Given], Any]] = {
     "mixing_time": lambda g: chains.mixing_time(g.chain),
     "update_belief": lambda g: pomdp.update_belief(g.hidden, g.mdp.initial, g.action, 0)[0],
     "hidden_evaluate": lambda g: pomdp.evaluate(g.hidden, g.reactive),
+    "softmax_controller": lambda g: pomdp.softmax_controller(g.hidden, g.reactive).action,
     "search_step": lambda g: (
         jaxmdp.search_step(g.mdp, OPTIMIZER, jaxmdp.start_search(g.mdp, OPTIMIZER, logits=g.table))[
             0

@@ -1,17 +1,23 @@
 """Reading only some rows of one large model, a chunk at a time."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmdp.core.products import dot
+from jaxmdp.core import lanes
+from jaxmdp.core.factoring.factors import block_size
+from jaxmdp.core.products import row_sums
 from jaxmdp.core.transitions.dense import Stacked
 
 # Enough rows for two cores to share, and few enough to stay in their cache.
 _CHUNK = 256
+# Each row is read in this many pieces. With half or twice as many, a pass takes a fifth longer.
+_PIECES = 10
 # A picked row costs as much as this many in a pass over them all.
 _PICKED_ROW_COST = 2.5
 
@@ -33,7 +39,25 @@ def over_chunks[T](
 
 
 def _means(transitions: Stacked, rows: Int[Array, "K"], values: Float[Array, "S N"]) -> Array:
-    return dot(transitions.rows[0].take(rows, 0, mode="clip"), values, (1, 0))
+    """Adds up the pieces of each row as it reads them. A product would copy the rows first."""
+    size, num_vectors = values.shape
+    width = min(block_size(size, -(-size // _PIECES)), size)
+    # A row is picked once for each vector, or XLA would store it to share it.
+    rows = jnp.repeat(rows, num_vectors)
+
+    def piece(first: int) -> Float[Array, "K N W"]:
+        start = min(first, size - width)  # the last overlaps the one before it
+
+        def of_row(row: Array) -> Array:
+            return lax.dynamic_slice(
+                transitions.rows[0], (row, jnp.int32(start)), (1, width), allow_negative_indices=False
+            )
+
+        weights = jnp.pad(values[first : start + width].T, ((0, 0), (first - start, 0)))
+        return jax.vmap(of_row)(rows).reshape(-1, num_vectors, width) * lanes.stored(weights)
+
+    folded = functools.reduce(lax.add, map(piece, range(0, size, width)))
+    return row_sums(lanes.stored(folded).reshape(-1, width)).reshape(-1, num_vectors)
 
 
 def expect_where(

@@ -9,7 +9,6 @@ from jaxmdp.core import lanes
 from jaxmdp.core.linear import mixing
 from jaxmdp.core.process import Discounting, Rewards, default_rtol, rounding_factor
 from jaxmdp.core.transitions import Transitions, as_dense, matrix_free
-from jaxmdp.core.transitions.picking import PickedChain
 from jaxmdp.core.undiscounted import expansion
 
 # The bias loses `eps` for each step to the anchor, and one refinement makes up for this much.
@@ -22,16 +21,10 @@ class Evaluation(NamedTuple):
     delay: Float[Array, "S L"]
     horizon: Float[Array, "L"]  # the steps over which errors add up; infinite if unknown
 
-
-def by_sweeps(
-    chain: Transitions | PickedChain, wanted: Array, reward: Array, level: Array
-) -> Evaluation:
-    """The bias is the sum of the expected rewards at each step, less their limit.
-
-    The rewards have had their `level` taken out, and so has the gain that is found.
-    """
-    sums, horizon = mixing.summed(chain, wanted, reward, level)
-    return Evaluation(sums.level, sums.total, -sums.weighted, horizon)
+    @classmethod
+    def of(cls, sums: mixing.Faded, horizon: Array) -> Evaluation:
+        """The bias is the sum of the expected rewards at each step, less their limit."""
+        return cls(sums.level, sums.total, -sums.weighted, horizon)
 
 
 def _by_factors(chain: Transitions, reward: Float[Array, "S L"]) -> Evaluation:
@@ -57,9 +50,10 @@ def _by_factors(chain: Transitions, reward: Float[Array, "S L"]) -> Evaluation:
 
 
 def evaluate(chain: Transitions, wanted: Array, reward: Array, level: Array) -> Evaluation:
+    """The rewards have had their `level` taken out, and so has the gain that is found."""
     if not mixing.pays(chain):
         return _by_factors(chain, reward)
-    found = by_sweeps(chain, wanted, reward, level)
+    found = Evaluation.of(*mixing.summed(chain, wanted, reward, level))
     if matrix_free(chain):
         return found
     failed = wanted & jnp.isinf(found.horizon)
@@ -102,7 +96,7 @@ def terms(
     level = rewards.level(policy)
     table = rewards.minus(level) + (0 if bonus is None else bonus[:, None])
     reward, wanted = lanes.widen((lanes.under(policy, table), ~terminal.any(0)), num_lanes)
-    found = by_sweeps(lanes.stored(chain), wanted, reward, level)
+    found = Evaluation.of(*mixing.summed(lanes.stored(chain), wanted, reward, level))
     size = lanes.peak(lanes.under(policy, jnp.abs(table) + rewards.spread))
     error = gain_error(found, level, size, default_rtol(size.dtype) * size, chain.num_terms)
     quick = jnp.stack(jnp.broadcast_arrays(level + found.gain, found.bias, found.delay))

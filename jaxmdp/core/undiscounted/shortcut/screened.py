@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
+from jaxmdp.core.linear import mixing
 from jaxmdp.core.process import Rewards
 from jaxmdp.core.transitions import Transitions
 from jaxmdp.core.transitions.dense import Stacked
@@ -43,11 +44,11 @@ class _Ceiling(NamedTuple):
     values: Float[Array, "S 1"]
     ahead: Float[Array, "S A 1"]
 
-    def at(self, values: Array, chain: PickedChain, table: Float[Array, "S A 1"]) -> Self:
-        """The ceiling for other `values`, where `chain` is thought to be about the best."""
+    def at(self, values: Array, chain: PickedChain, means: Array, table: Array) -> Self:
+        """The ceiling for other `values`, given their `means` on a chain that is about the best."""
         transitions, actions = chain
         chosen = lanes.choices(actions, table.shape[1])
-        ahead = jnp.where(chosen, chain.expect(values), self.ahead + (values - self.values).max())
+        ahead = jnp.where(chosen, means, self.ahead + (values - self.values).max())
         q_values = table + ahead
         # Far more than rounding, or than the margin that `endless` asks for.
         slack = jnp.finfo(values.dtype).eps ** 0.5 * (lanes.peak(values) + lanes.peak(self.values))
@@ -70,7 +71,8 @@ def _search(transitions: Stacked, table: Float[Array, "S A 1"], limit: Int[Array
 
     def sweep(last: _Search) -> _Search:
         values, _ = lanes.centre(lanes.best(table + last.ceiling.ahead))
-        ceiling = last.ceiling.at(values, PickedChain(transitions, last.actions), table)
+        chain = PickedChain(transitions, last.actions)
+        ceiling = last.ceiling.at(values, chain, chain.expect(values), table)
         actions = lanes.best_actions(table + ceiling.ahead)
         _, span = lanes.centre(lanes.best(table + ceiling.ahead) - values)
         changes, slow = (actions != last.actions).sum(0, table.dtype), ~(span <= _SLOW * last.span)
@@ -108,10 +110,15 @@ def _solve(transitions: Stacked, rewards: Rewards, limit: Int[Array, "1"]) -> Tr
     table = rewards.minus(rewards.level(lanes.best_actions(rewards.mean)))
     search = _search(transitions, table, limit)
 
-    def evaluate(actions: Array, *problem: Array) -> tuple[unichain.Evaluation, Array]:
+    def evaluate(
+        actions: Array, wanted: Array, reward: Array, level: Array
+    ) -> tuple[unichain.Evaluation, Array]:
         chain = PickedChain(transitions, actions)
-        found = unichain.by_sweeps(chain, *problem)
-        return found, search.ceiling.at(found.bias, chain, table).ahead
+        sums, horizon = mixing.summed(chain, wanted, reward, level)
+        # A step shifts the sum by one term, so its mean needs no further reading.
+        means = (sums.total - (reward - sums.level) + sums.rest)[:, None]
+        ceiling = search.ceiling.at(sums.total, chain, means, table)
+        return unichain.Evaluation.of(sums, horizon), ceiling.ahead
 
     tries = jnp.where(search.slow, 0, limit - search.sweeps + 1)
     trial = endless.run(evaluate, rewards, search.actions, tries, transitions.num_terms)

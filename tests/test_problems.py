@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import jax
@@ -144,6 +145,24 @@ def test_gridworld_matches_russell_and_norvig():
 def test_a_map_reads_the_same_however_it_is_typed(layout):
     clean = problems.gridworld(["S#G", "..."])
     jax.tree.map(assert_array_equal, problems.gridworld(layout), clean)
+
+
+@pytest.mark.parametrize(
+    ("make", "names"),
+    [
+        (functools.partial(problems.maze, KEY, 3, 4), "wall_probability slip"),
+        (functools.partial(problems.gridworld, "S.G"), "slip step_reward"),
+        (problems.forest, "fire_probability wait_reward cut_reward"),
+        (problems.gambler, "win_probability"),
+        (problems.inventory, "price order_cost unit_cost holding_cost"),
+        (problems.bus_engine, "replacement_cost maintenance_cost"),
+        (problems.tiger, "accuracy"),
+    ],
+)
+@pytest.mark.parametrize("number", [0, 1])
+def test_whole_numbers_stand_for_floats(make, names, number):
+    whole, real = (make(**dict.fromkeys(names.split(), kind(number))) for kind in (int, float))
+    jax.tree.map(functools.partial(assert_array_equal, strict=True), whole, real)
 
 
 def test_a_maze_is_the_gridworld_with_its_walls():

@@ -133,7 +133,7 @@ def _random_mazes(
     keys: PRNGKeyArray, shape: inputs.Shape, sparse: bool, wall_probability: Array, slip: Array
 ) -> tuple[Transition, Array]:
     def one(key: PRNGKeyArray) -> tuple[Transition, Array]:
-        walls = jax.random.bernoulli(key, wall_probability, shape)
+        walls = jax.random.bernoulli(key, jnp.asarray(wall_probability, float), shape)
         walls = walls.at[0, 0].set(False).at[-1, -1].set(False)
         possible = inputs.nan_unless((wall_probability >= 0) & (wall_probability <= 1))
         return _moves(walls, slip * possible, sparse), walls.at[-1, -1].set(True).ravel()

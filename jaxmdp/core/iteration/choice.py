@@ -1,10 +1,8 @@
 """Running the method that was asked for, or the mix of them that suits the transitions."""
 
-import functools
 from typing import Literal
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Int
 
 from jaxmdp.core import lanes
@@ -13,13 +11,14 @@ from jaxmdp.core.iteration.methods import Iteration, Progress
 from jaxmdp.core.scheduling import stragglers
 from jaxmdp.core.transitions import shortlist
 from jaxmdp.core.transitions.dense import Interleaved, Stacked
+from jaxmdp.core.transitions.listed import Listed
 
 Method = Literal["auto", "value_iteration", "policy_iteration", "modified_policy_iteration"]
 
 # An exact step on interleaved models costs about as much as this many sweeps.
 _INTERLEAVED_LOOKAHEAD = 6
-# From this size a CPU gains by listing dense rows, though each listed entry costs this many dense.
-_MIN_SHORTLISTED_STATES, _LISTED_ENTRY_COST = 512, 10
+# A listed entry costs a CPU as much as this many dense ones.
+_LISTED_ENTRY_COST = 10
 # Residuals are still if, over this many sweeps, they change by less than this share of their span.
 _SWEEPS_PER_LOOK, _STILL = 32, 1e-3
 
@@ -54,9 +53,8 @@ def _hybrid(iteration: Iteration, state: Progress) -> Progress:
         state = iteration.value_iteration(state, 2 * cost, spare)
     else:
         state = iteration.modified_policy_iteration(state, 2 * cost, spare)
-        if isinstance(transitions, Stacked) and transitions.num_terms >= _MIN_SHORTLISTED_STATES:
-            sweep = functools.partial(_sweep_shortlist, iteration, transitions, cost)
-            state = lax.platform_dependent(state, cpu=sweep, default=lambda state: state)
+        if shortlist.suits(transitions):
+            state = _sweep_shortlist(iteration, transitions, cost, state)
 
     def exact_steps(iteration: Iteration, state: Progress, spare: int) -> Progress:
         return iteration.policy_iteration(state, lookahead if num_actions > 1 else None, spare)
@@ -69,15 +67,13 @@ def _sweep_shortlist(
 ) -> Progress:
     """If dense rows have few next states, sweeps just those for as long as two exact steps take."""
     bellman, (num_states, num_actions, _) = iteration.bellman, state.bank.reward.shape
-    used = ~jnp.isneginf(state.bank.reward) & ~bellman.discounting.terminal[:, None]
     budget = 4 * cost * num_states // (_LISTED_ENTRY_COST * shortlist.LENGTH * num_actions)
 
-    def sweep(state: Progress) -> Progress:
-        listed, fits = shortlist.of(transitions, used)
+    def sweep(listed: Listed, state: Progress) -> Progress:
         limit = jnp.minimum(iteration.max_iterations, state.iterations + budget)
         for_ever = jnp.full_like(iteration.patience, jnp.inf)
         quick = Iteration(bellman._replace(transitions=listed), limit, for_ever)
-        after = _sweep_out(quick, state._replace(active=state.active & fits), budget // 2)
+        after = _sweep_out(quick, state, budget // 2)
         count = after.iterations - state.iterations
         probe = ties.swept_probe(listed.under(after.estimate.policy), bellman.discounting, count)
         return after._replace(
@@ -86,7 +82,8 @@ def _sweep_shortlist(
             probe=jnp.where(state.active, probe, state.probe),
         )
 
-    return lanes.when(state.active & shortlist.seems_to_fit(transitions, used), sweep, state)
+    reward, terminal = state.bank.reward, bellman.discounting.terminal
+    return shortlist.if_rows_fit(transitions, reward, terminal, state.active, sweep, state)
 
 
 def _sweep_out(iteration: Iteration, state: Progress, budget: Array) -> Progress:

@@ -40,7 +40,7 @@ def over_chunks[T](
 
 def _means(transitions: Stacked, rows: Int[Array, "K"], values: Float[Array, "S N"]) -> Array:
     """Adds up the pieces of each row as it reads them. A product would copy the rows first."""
-    size, num_vectors = values.shape
+    matrix, (size, num_vectors) = transitions.rows[0], values.shape
     width = min(block_size(size, -(-size // _PIECES)), size)
     # A row is picked once for each vector, or XLA would store it to share it.
     rows = jnp.repeat(rows, num_vectors)
@@ -49,9 +49,8 @@ def _means(transitions: Stacked, rows: Int[Array, "K"], values: Float[Array, "S 
         start = min(first, size - width)  # the last overlaps the one before it
 
         def of_row(row: Array) -> Array:
-            return lax.dynamic_slice(
-                transitions.rows[0], (row, jnp.int32(start)), (1, width), allow_negative_indices=False
-            )
+            corner = row, jnp.int32(start)
+            return lax.dynamic_slice(matrix, corner, (1, width), allow_negative_indices=False)
 
         weights = jnp.pad(values[first : start + width].T, ((0, 0), (first - start, 0)))
         return jax.vmap(of_row)(rows).reshape(-1, num_vectors, width) * lanes.stored(weights)

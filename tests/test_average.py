@@ -8,6 +8,8 @@ import scipy.special
 
 from jaxmdp import MDP, Status, evaluate_average, solve_average
 from jaxmdp.core.transitions import picking
+from jaxmdp.core.transitions.dense import Stacked
+from jaxmdp.core.undiscounted import unichain
 from jaxmdp.core.undiscounted.shortcut import screened
 from tests import exact, models, reference
 
@@ -100,6 +102,34 @@ def test_larger_models_however_they_mix(rng):
     solution = jax.device_get(jax.jit(jax.vmap(solve_average))(MDP(transition, reward, 1)))
     for i, model in enumerate(zip(transition, reward, strict=True)):
         assert_optimal(jax.tree.map(lambda x, i=i: x[i], solution), *model)
+
+
+@pytest.mark.slow
+def test_large_chains_whose_blocks_are_seldom_left():
+    """Equal entries round alike, and their errors add up for as long as a block is not left."""
+    states, crossings = np.arange(150), [1e-1, 3e-2, 1e-2, 1e-3, 1e-4]
+    blocks = [states % 2, states % 5, states < 3]
+    weights = [np.where(x[:, None] == x, 1, rate) for x in blocks for rate in crossings]
+    transition = np.float32(reference.distribution(np.stack(weights)))[:, :, None]
+    reward = np.float32(0.7 * (states // 10 % 2) + 1e-3 * (states % 2))[:, None]
+    mdps = MDP(transition, np.broadcast_to(reward, transition.shape[:3]), 0.5)
+    solution = jax.device_get(solve_average(mdps))
+    assert solution.converged.reshape(3, -1)[:, :3].all()
+    for rows, found, converged in zip(transition, solution.bias, solution.converged, strict=True):
+        _, bias = gain_and_bias(rows, reward, 0 * states)
+        scale = np.abs(bias).max() + 2 * reward.max()
+        assert np.abs(found - bias).max() < 1e-5 * scale or not converged
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("crossing", [1e-1, 1e-2, 1e-3])
+def test_errors_are_expected_to_last_as_long_as_they_do(default_promotion, crossing):
+    half = np.arange(400) % 2
+    rows = reference.distribution(np.where(half[:, None] == half, 1, crossing))
+    deviation = np.linalg.inv(np.eye(400) - rows + 1 / 400) - 1 / 400
+    chain, reward = Stacked(jnp.float32(rows)[None]), jnp.float32(half[:, None])
+    horizon = jax.jit(unichain._by_factors)(chain, reward).horizon
+    assert 0.5 < horizon[0] / np.abs(deviation).sum(1).max() < 2.5
 
 
 @pytest.mark.slow

@@ -178,6 +178,8 @@ def _describe(
     time = structure.steps()
     nearer = expansion.transitions.expect(time) < (1 - expansion.rounding) * time[:, None]
     sound = (jnp.isfinite(long_run.bias) & ~jnp.isnan(error)).all(0) & ~found.unresolved
+    tolerance = _tolerance(expansion, bias)
+    scattered = expansion.scatter(bias, lanes.peak(error) > tolerance) > tolerance
     return Optimum(
         long_run=long_run,
         actions=expansion.policy,
@@ -186,8 +188,8 @@ def _describe(
         passing=(found.tied & nearer & ~structure.recurrent[:, None]) | fixed,
         error=error + jnp.where(found.tied.any((0, 1)), margin, 0),
         gain_error=lanes.peak(gain.error + gain.centred_error + hidden),
-        accurate=sound & (lanes.peak(hidden) <= _tolerance(expansion, bias)),
-        blurred=found.blurred,
+        accurate=sound & (lanes.peak(hidden) <= tolerance),
+        blurred=found.blurred | scattered,
         finished=jnp.zeros_like(sound),
         steps=jnp.zeros(sound.shape, jnp.int32),
     )

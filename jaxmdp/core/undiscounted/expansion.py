@@ -23,6 +23,7 @@ from jaxmdp.core.transitions import Transitions
 _MAX_ROUNDS = 12
 # Errors with equal signs, and three sets with random ones, which are rarely all small by chance.
 _NUM_PROBES = 4
+_OTHER_UNITS = (0.587, 0.713, 0.839, 0.941)
 
 
 class Term(NamedTuple):
@@ -210,6 +211,23 @@ class Expansion(NamedTuple):
         nothing = jnp.zeros_like(local), jnp.zeros_like(step_error)
         carried, value_noise = lax.fori_loop(jnp.int32(0), count, probe, nothing)
         return local + carried, value_noise
+
+    def scatter(self, bias: Term, wanted: Bool[Array, "L"]) -> Float[Array, "L"]:
+        """How far the bias moves when its residual is found again in other units.
+
+        Equal entries round alike. Within a block of states that is seldom left their errors add
+        up, which probes with fixed signs would miss.
+        """
+        reward = self.mean(self.gain.excess.advantages)
+
+        def in_other_units(index: Array, most: Array) -> Array:
+            unit = jnp.array(_OTHER_UNITS, reward.dtype)[index]
+            scaled = lanes.stored((unit * reward, unit * bias.values))
+            residual = scaled[0] + self.mean(self.drift(scaled[1])[0])
+            return jnp.fmax(most, lanes.peak(self.split(residual)[1]) / unit)
+
+        count = jnp.where(wanted.any(), len(_OTHER_UNITS), 0).astype(jnp.int32)
+        return lax.fori_loop(jnp.int32(0), count, in_other_units, jnp.zeros_like(bias.values[0]))
 
     def gain_gaps(self) -> Float[Array, "S A L"]:
         """The gain after each action less the policy's, or 0 where rounding could explain that."""

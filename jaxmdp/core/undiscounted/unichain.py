@@ -1,11 +1,14 @@
 """The gain and bias of a chain that has one closed class and mixes well, over lanes."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp.core import lanes
+from jaxmdp.core.factoring.factors import MAX_ELIMINATED_STATES
 from jaxmdp.core.linear import mixing
 from jaxmdp.core.process import Discounting, Rewards, default_rtol, rounding_factor
 from jaxmdp.core.transitions import Transitions, as_dense, matrix_free
@@ -13,6 +16,11 @@ from jaxmdp.core.undiscounted import expansion
 
 # The bias loses `eps` for each step to the anchor, and one refinement makes up for this much.
 _MAX_LOSS = 2e-4
+# The refinement leaves at most this many times the square of that loss.
+_LEFT_UNREFINED = 8
+_ROUNDS_OF_SIGNS = 4
+# Every state is taken to round at least this much as the worst, so that none is overlooked.
+_SMALLEST_SHARE = 1 / 8
 
 
 class Evaluation(NamedTuple):
@@ -43,10 +51,32 @@ def _by_factors(chain: Transitions, reward: Float[Array, "S L"]) -> Evaluation:
 
     time, cycle = sums(jnp.ones_like(reward))
     gain, bias = split(reward)
-    more_gain, more_bias = split((reward - gain) + chain.drift(bias)[0][:, 0])
+    change, size = (part[:, 0] for part in chain.drift(bias))
+    more_gain, more_bias = split((reward - gain) + change)
     mean, excess = split(bias + more_bias)
     horizon = 1 + lanes.peak(jnp.where(time >= 0, time, jnp.inf))
+    if len(reward) > MAX_ELIMINATED_STATES:
+        # Any one of many states is seldom visited, however well the chain mixes.
+        unrefined = _LEFT_UNREFINED * jnp.finfo(reward.dtype).eps * horizon**2
+        magnified = _magnification(lambda x: split(x)[1], jnp.abs(reward - gain) + size)
+        horizon = jnp.fmin(horizon, 1 + magnified + unrefined)
     return Evaluation(gain + more_gain, (bias - mean) + more_bias, -excess, horizon)
+
+
+def _magnification(bias_of: Callable[[Array], Array], sizes: Float[Array, "S L"]) -> Array:
+    """About how far errors in proportion to `sizes` can move a bias, over the largest of them.
+
+    The bias of one pattern of errors shows which signs would do more harm (Hager, 1984).
+    """
+    sizes = jnp.maximum(sizes / lanes.peak(sizes), _SMALLEST_SHARE)
+
+    def worsen(_: Array, moved: Array) -> Array:
+        low, high = lanes.extremes(moved)
+        # Signs alone could cancel exactly along a slow mode, and never find it.
+        return bias_of(sizes * jnp.clip(4 * (moved - (low + high) / 2) / (high - low), -1, 1))
+
+    noise = jnp.broadcast_to(lanes.scrambled(len(sizes), sizes.dtype), sizes.shape)
+    return lanes.centre(lax.fori_loop(0, _ROUNDS_OF_SIGNS, worsen, noise))[1]
 
 
 def evaluate(chain: Transitions, wanted: Array, reward: Array, level: Array) -> Evaluation:

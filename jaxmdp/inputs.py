@@ -41,11 +41,13 @@ def on_host(array: Any) -> np.ndarray:
 
 def numbers(name: str, value: Any) -> Any:
     """`value` as a NumPy or JAX array of real numbers, with none of its digits lost yet."""
-    if dataclasses.is_dataclass(value) and not hasattr(value, "__array__"):
-        fields = ", ".join(f.name for f in dataclasses.fields(value) if not f.name.startswith("_"))
-        kind = type(value).__name__
-        raise ValueError(f"{name} must be an array, not {kind}. Pass one of its fields: {fields}.")
     if not isinstance(value, jax.Array):
+        if dataclasses.is_dataclass(value) and not hasattr(value, "__array__"):
+            kind, names = type(value).__name__, (field.name for field in dataclasses.fields(value))
+            fields = ", ".join(field for field in names if not field.startswith("_"))
+            raise ValueError(
+                f"{name} must be an array, not {kind}. Pass one of its fields: {fields}."
+            )
         try:
             value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
         except ValueError as error:

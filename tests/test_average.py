@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.special
 
-from jaxmdp import MDP, Status, evaluate_average, solve_average
+from jaxmdp import MDP, Status, evaluate_average, solve, solve_average, solve_finite_horizon
 from jaxmdp.core.transitions import picking
 from jaxmdp.core.transitions.dense import Stacked
 from jaxmdp.core.undiscounted import unichain
@@ -62,6 +62,15 @@ def test_bad_members_and_iteration_limits():
     assert (solution.status == Status.MAX_ITERATIONS).any()
     errors = np.abs(solution.gain + exact.solved()[2]).max(1)
     assert np.delete(errors <= solution.error_bound, 3).all()
+
+
+@pytest.mark.slow
+def test_no_criterion_trusts_rewards_that_underflow(rng):
+    transition, reward = models.fast_mixing(rng, 5, 2)
+    mdp = MDP(transition, -1e-36 * reward, 1)
+    episodic = solve(mdp.replace(terminal=np.arange(5) == 0))
+    for solution in (solve_average(mdp), episodic, solve_finite_horizon(mdp, 50)):
+        assert (solution.status, solution.error_bound) == (Status.PRECISION_LIMIT, np.inf)
 
 
 def test_small_models_that_mix_slowly(rng):

@@ -151,6 +151,11 @@ def test_rewards_of_any_size(model, scale):
     assert_allclose(solution.values, scale * reference.optimum(*model, 0.99), rtol=1e-5)
 
 
+def test_rewards_that_underflow_are_not_called_converged(model):
+    solution = solve(MDP(model[0], 1e-36 * model[1], 0.99))
+    assert (solution.status, solution.error_bound) == (Status.PRECISION_LIMIT, np.inf)
+
+
 def test_values_that_overflow_are_not_called_converged(model):
     assert solve(MDP(model[0], 1e38 * model[1], 0.99)).status == Status.PRECISION_LIMIT
 

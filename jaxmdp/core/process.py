@@ -79,6 +79,12 @@ def default_rtol(dtype: jnp.dtype) -> float:
     return 1e-10 if dtype == jnp.float64 else 1e-5
 
 
+def too_faint(size: Array, num_terms: int) -> Array:
+    """Whether steps of this size lose more to underflow than to rounding, which bounds ignore."""
+    info = jnp.finfo(size.dtype)
+    return (size > 0) & (size < num_terms * float(info.tiny / info.eps))
+
+
 def rounding_factor(num_terms: int) -> float:
     """The rounding of a weighted mean and a few more operations, in units of `eps`.
 

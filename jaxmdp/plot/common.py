@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxmdp.core.transitions import one_model
 from jaxmdp.interop.entries import require_single
 from jaxmdp.interop.named import NamedMDP
 from jaxmdp.model import MDP
@@ -52,8 +53,7 @@ def named(model: MDP | NamedMDP) -> NamedMDP:
 
 def action_weights(mdp: MDP, policy: Any) -> np.ndarray:
     """A checked policy as `[S, A]` probabilities."""
-    policy = np.asarray(checked_policy(mdp, policy))
-    return policy if policy.ndim == 2 else 1.0 * (policy[:, None] == np.arange(mdp.num_actions))
+    return np.asarray(one_model.action_weights(mdp.transition, checked_policy(mdp, policy)))
 
 
 def quantity(mdp: MDP) -> str:

@@ -17,7 +17,7 @@ from jaxmdp.core.iteration import choice, methods, rounds, ties
 from jaxmdp.core.iteration.choice import Method
 from jaxmdp.core.iteration.greedy import Greedy, Softmax
 from jaxmdp.core.iteration.methods import NO_LIMIT, Progress
-from jaxmdp.core.process import Discounting, Process, Rewards, default_rtol
+from jaxmdp.core.process import Discounting, Process, Rewards, default_rtol, too_faint
 from jaxmdp.core.scheduling.batching import scheduled
 from jaxmdp.core.transitions import Transitions
 from jaxmdp.inputs import nan_unless
@@ -187,7 +187,8 @@ def solve_lanes(
     size = jnp.abs(gain) / leak + lanes.peak(deviation)
     per_step = estimate.error + reach(bank.rounding + eps * jnp.abs(rewards.mean)) + 2**-53 * size
     error_bound = (per_step + greedy_noise) / leak + 4 * eps * size
-    error_bound = jnp.where(jnp.isnan(error_bound), jnp.inf, error_bound)
+    faint = too_faint(size * leak, transitions.num_terms)
+    error_bound = jnp.where(jnp.isnan(error_bound) | faint, jnp.inf, error_bound)
 
     # Rounding beyond the rewards' scale comes from prohibitive penalties, which other states avoid.
     noise = estimate.error + jnp.minimum(reach(bank.rounding), rtol * bellman.reward_scale)
@@ -202,7 +203,7 @@ def solve_lanes(
     attainable = eps * jnp.where(bank.refined, 4 + 0.5 / jnp.sqrt(leak), 4) + greedy_rtol
     scale = lanes.peak(gain / leak + deviation)
     converged = (rtol >= attainable) | (2 * error_bound <= rtol * scale)
-    converged &= estimate.accurate & jnp.isfinite(size)
+    converged &= estimate.accurate & jnp.isfinite(size) & ~faint
     out_of_time = ~estimate.accurate & (progress.iterations >= limit)
     return Optimum(
         gain=gain,

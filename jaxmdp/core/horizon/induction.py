@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmdp.core import lanes
 from jaxmdp.core.iteration.estimate import open_bank, reward_scale
 from jaxmdp.core.iteration.greedy import Greedy, Maximum, Softmax
-from jaxmdp.core.process import Discounting, Rewards, default_rtol, rounding_factor
+from jaxmdp.core.process import Discounting, Rewards, default_rtol, rounding_factor, too_faint
 from jaxmdp.core.transitions import Transitions
 
 # Banking costs two or three steps. A block's rounding is about this many times that of its change.
@@ -266,11 +266,13 @@ class Induction(NamedTuple):
         decay = jnp.where(further > 0, jnp.exp(further.astype(leak.dtype) * jnp.log1p(-leak)), 1)
         levels = lanes.stored(jnp.where(valid, decay * levels + state.rate * counts, jnp.nan))
         size = lanes.peak(levels) + lanes.peak(state.values.deviation.high) + state.largest
+        error_bound = state.error_bound + state.doubt * counts[0] + _BLOCK * eps * size
+        faint = too_faint(size / discounted_count(len(levels), leak), self.transitions.num_terms)
         return Plan(
             values=levels[:, None] + deviations,
             levels=levels,
             deviations=deviations,
             actions=None if actions is None else jnp.where(valid, actions, -1),
             log_policy=None if log_policy is None else jnp.where(valid, log_policy, jnp.nan),
-            error_bound=state.error_bound + state.doubt * counts[0] + _BLOCK * eps * size,
+            error_bound=jnp.where(faint, jnp.inf, error_bound),
         )

@@ -52,7 +52,7 @@ def total(
 class _Sum(NamedTuple):
     # At the latest step: the mean of the vector, and the chances of stopping next and at all.
     terms: Float[Array, "S 3 L"]
-    earlier: Float[Array, "S 3 L"]  # their sums over the steps before it
+    earlier: Float[Array, "S 2 L"]  # the sums of the first two over the steps before it
     guess: Float[Array, "S L"]
     error: Float[Array, "L"]  # the largest in any entry of `guess`, relative to that entry
     sweeps: Int[Array, ""]
@@ -73,7 +73,7 @@ def _by_sweeps(
         return jnp.where(stops, 0, chain.expect(vector)[:, 0])
 
     def sweep(last: _Sum) -> _Sum:
-        terms, earlier = jax.vmap(step, 1, 1)(last.terms), last.earlier + last.terms
+        terms, earlier = jax.vmap(step, 1, 1)(last.terms), last.earlier + last.terms[:, :2]
         term, stopping, running = jnp.unstack(terms, axis=1)
         over = (running == 0) | (vector == 0).all(0)
         low = jnp.where(over, jnp.inf, term / stopping).min(0)
@@ -92,7 +92,7 @@ def _by_sweeps(
     ones = jnp.ones_like(vector)
     terms = jnp.stack([vector, step(jnp.where(stops, ones, 0)), ones], 1)
     terms = jnp.where(stops[:, None], 0, terms)
-    start = _Sum(terms, jnp.zeros_like(terms), ones, ones[0], jnp.int32(0), ones[0] > 0)
+    start = _Sum(terms, jnp.zeros_like(terms[:, :2]), ones, ones[0], jnp.int32(0), ones[0] > 0)
     end = lax.while_loop(lambda state: state.going.any(), sweep, start)
     return end.guess, end.error <= tolerance
 

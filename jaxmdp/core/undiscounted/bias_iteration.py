@@ -19,7 +19,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
-from jaxmdp.core.process import Rewards, default_rtol
+from jaxmdp.core.process import Rewards, default_rtol, too_faint
 from jaxmdp.core.transitions import Transitions, matrix_free
 from jaxmdp.core.undiscounted.expansion import Expansion, LongRun, Term, summarise
 
@@ -178,6 +178,7 @@ def _describe(
     time = structure.steps()
     nearer = expansion.transitions.expect(time) < (1 - expansion.rounding) * time[:, None]
     sound = (jnp.isfinite(long_run.bias) & ~jnp.isnan(error)).all(0) & ~found.unresolved
+    sound &= ~too_faint(lanes.peak(expansion.mean(bias.size)), structure.num_terms)
     tolerance = _tolerance(expansion, bias)
     scattered = expansion.scatter(bias, lanes.peak(error) > tolerance) > tolerance
     return Optimum(

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
-from jaxmdp.core.process import Discounting, Rewards, default_rtol, rounding_factor
+from jaxmdp.core.process import Discounting, Rewards, default_rtol, rounding_factor, too_faint
 from jaxmdp.core.structure import propagation
 from jaxmdp.core.transitions import Transitions, as_dense, matrix_free, shortlist
 from jaxmdp.core.transitions.split import Split
@@ -135,6 +135,7 @@ def _judge(
         # A tied action that gets no nearer to the end may only postpone it.
         doubtful = live & ~((advantages + noise < multiple * saved) & (~tied | (saved > 0)))
         sound = terminal | (step_error < multiple * lanes.under(actions, saved))
+        faint = too_faint(lanes.peak(reward), transitions.num_terms)
         return Verdict(
             gain=zero,
             bias=values + low,
@@ -144,7 +145,7 @@ def _judge(
             tied=tied,
             gain_error=zero,
             bias_error=multiple * most + 2 * eps * scale,
-            holds=~lanes.largest(lanes.best(doubtful) | ~sound, 0),
+            holds=~(lanes.largest(lanes.best(doubtful) | ~sound, 0) | faint),
         )
 
     return judge

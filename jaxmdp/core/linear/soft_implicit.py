@@ -20,6 +20,7 @@ from jaxmdp.core.linear.implicit import Equation
 from jaxmdp.core.process import Discounting, Process
 from jaxmdp.core.rules import jvp_of_perturbed, keeping_rule
 from jaxmdp.core.scheduling.batching import scheduled
+from jaxmdp.core.scheduling.gate import if_any_needs
 from jaxmdp.core.transitions import Transitions
 from jaxmdp.core.transitions.one_model import lookahead
 
@@ -65,7 +66,12 @@ def _attach_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[An
     )
     direct_change = mean(q_change + bonus_change)
     chain = process.transition, policy, process.discounting._replace(limit=None)
-    gain_change = (direct_change * _long_run_shares(*lax.stop_gradient(chain))).sum()
+    shares = if_any_needs(
+        lax.stop_gradient(process.discounting).has_large_level,
+        functools.partial(_long_run_shares, *lax.stop_gradient(chain)),
+        jnp.zeros_like(lax.stop_gradient(point.deviation)),
+    )
+    gain_change = (direct_change * shares).sum()
     deviation_change = system.solve(direct_change - gain_change)
     q_change += lookahead(process, deviation_change)
     advantage_change = q_change - mean(q_change + bonus_change)[:, None]

@@ -18,6 +18,8 @@ from jaxmdp.core.transitions.lane_first import LaneFirst
 
 # A CPU takes the terms for a large chain in chunks that stay in its cache.
 _MIN_CHUNKED_STATES, _CHUNK_ENTRIES = 512, 2**15
+# A CPU mixes a group of up to this size a third sooner if it first copies it out of the batch.
+_CACHED_ENTRIES = 2**18
 
 
 @jax.tree_util.register_dataclass
@@ -114,7 +116,8 @@ class Stacked(LaneFirst):
         weights = jnp.moveaxis(policy, -1, 0)
         if num_actions > lanes.SHORT_AXIS:
             return type(self)(self._each_state(weights, 0))
-        return type(self)(lanes.weighted_total(self._tables, weights[..., None], 2))
+        tables = lanes.stored(self._tables) if self.rows.size <= _CACHED_ENTRIES else self._tables
+        return type(self)(lanes.weighted_total(tables, weights[..., None], 2))
 
     def push(self, mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
         """Where a chain moves `mass` in one step."""

@@ -79,7 +79,7 @@ def _by_sweeps(chain: Split, terminal: Bool[Array, "S L"]) -> _Total:
             total, term = carry
             return total + term, jnp.where(terminal, 0, chain.expect(term)[:, 0])
 
-        def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             sums = lax.fori_loop(0, _SWEEPS_PER_CHECK, sweep, carry[:2])
             return *sums, carry[2] + _SWEEPS_PER_CHECK
 

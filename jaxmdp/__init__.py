@@ -42,7 +42,7 @@ from jaxmdp.trajectories import (
     n_step_returns,
 )
 
-__version__ = "0.5.0"
+__version__ = "0.5.1"
 
 __all__ = [
     "MDP",

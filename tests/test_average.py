@@ -73,6 +73,18 @@ def test_no_criterion_trusts_rewards_that_underflow(rng):
         assert (solution.status, solution.error_bound) == (Status.PRECISION_LIMIT, np.inf)
 
 
+@pytest.mark.slow
+def test_the_gain_of_a_long_cycle(rng):
+    """Each state is visited equally, though rounding adds up along the way round."""
+    size = 500
+    rows = (1 - 1e-5) * np.roll(np.eye(size), 1, 1) + 1e-5 / size
+    for reward in (np.arange(size) < size // 2, np.arange(size) / size, rng.normal(0.5, 1, size)):
+        mdp, gain = MDP(rows[:, None], np.float32(reward), 1), np.float32(reward).mean(dtype=float)
+        solution = jax.device_get(solve_average(mdp))
+        assert np.abs(solution.gain - gain).max() <= min(solution.error_bound, 2e-6 * gain)
+        np.testing.assert_allclose(evaluate_average(mdp).gain, gain, 2e-6)
+
+
 def test_small_models_that_mix_slowly(rng):
     members = [models.slow_mixing(rng, 5, 2) for _ in exact.solved()[0]]
     transition, reward = (np.float32(part) for part in zip(*members, strict=True))

@@ -91,6 +91,28 @@ def test_long_walks(rng):
 
 
 @pytest.mark.slow
+def test_rounding_does_not_add_up_round_a_cycle():
+    size = 300
+    cycle, half = ((1 - 1e-4) * np.roll(np.eye(n), 1, 1) + 1e-4 / n for n in (size, size // 2))
+    for matrix in (cycle, np.kron(np.eye(2), half)):
+        assert_allclose(chains.stationary_distribution(matrix), 1 / size, rtol=3e-6)
+    times = chains.hitting_times(cycle, np.arange(size) == 0)[1:]
+    assert_allclose(times, np.linalg.inv(np.eye(size - 1) - cycle[1:, 1:]).sum(1), rtol=3e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wait", [1e2, 1e4, 1e8])
+def test_a_block_that_is_rarely_entered_and_slowly_left(rng, wait):
+    rare = np.arange(300) >= 200
+    weights = rng.exponential(size=(300, 300))
+    weights = (weights + weights.T) * np.where(rare[:, None] & rare, 1e-12, 1)
+    weights *= np.where(rare[:, None] != rare, 1e-12 / wait, 1)
+    # Symmetric weights are in detailed balance.
+    shares = chains.stationary_distribution(reference.distribution(weights))
+    assert_allclose(shares, reference.distribution(weights.sum(1)), rtol=5e-6)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("num_ends", [2, 5])
 def test_chains_that_mix_long_before_they_end(rng, num_ends):
     size = 260

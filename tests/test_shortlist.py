@@ -26,7 +26,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a C
 def as_if_large(monkeypatch):
     """No other test may use models of `SIDE` squared states."""
     monkeypatch.setattr(shortlist, "_MIN_STATES", 0)
-    monkeypatch.setattr(ending, "_MIN_SWEPT_STATES", 0)
+    monkeypatch.setattr(ending, "_MIN_LISTED_STATES", 0)
 
 
 def room():

@@ -151,9 +151,12 @@ def test_rewards_of_any_size(model, scale):
     assert_allclose(solution.values, scale * reference.optimum(*model, 0.99), rtol=1e-5)
 
 
-def test_rewards_that_underflow_are_not_called_converged(model):
-    solution = solve(MDP(model[0], 1e-36 * model[1], 0.99))
+@pytest.mark.parametrize("discount", [0.9, 0.9999])
+def test_rewards_that_underflow_are_not_called_converged(model, discount):
+    terminal = np.arange(len(model[0])) < 2
+    solution = solve(MDP(model[0], 1e-37 * model[1], discount, terminal=terminal))
     assert (solution.status, solution.error_bound) == (Status.PRECISION_LIMIT, np.inf)
+    assert solve(MDP(model[0], 1e-27 * model[1], discount, terminal=terminal)).converged
 
 
 def test_values_that_overflow_are_not_called_converged(model):

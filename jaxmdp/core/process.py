@@ -68,6 +68,14 @@ class Rewards(NamedTuple):
     def minus(self, offset: Array | float) -> Array:
         return (self.mean - offset) + self.remainder
 
+    def too_faint(self, num_terms: int, others: Array | float = 0.0) -> Bool[Array, "L"]:
+        """Whether underflow, which error bounds ignore, would cost more than rounding, over lanes.
+
+        `others` is the size of whatever else makes up the values.
+        """
+        size, info = lanes.peak(lanes.best(self.mean)) + others, jnp.finfo(self.mean.dtype)
+        return (size > 0) & (size < num_terms * float(info.tiny / info.eps))
+
 
 class Process(NamedTuple):
     transition: Transition
@@ -77,12 +85,6 @@ class Process(NamedTuple):
 
 def default_rtol(dtype: jnp.dtype) -> float:
     return 1e-10 if dtype == jnp.float64 else 1e-5
-
-
-def too_faint(size: Array, num_terms: int) -> Array:
-    """Whether steps of this size lose more to underflow than to rounding, which bounds ignore."""
-    info = jnp.finfo(size.dtype)
-    return (size > 0) & (size < num_terms * float(info.tiny / info.eps))
 
 
 def rounding_factor(num_terms: int) -> float:

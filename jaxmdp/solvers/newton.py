@@ -17,7 +17,7 @@ from jaxmdp.core.iteration import choice, methods, rounds, ties
 from jaxmdp.core.iteration.choice import Method
 from jaxmdp.core.iteration.greedy import Greedy, Softmax
 from jaxmdp.core.iteration.methods import NO_LIMIT, Progress
-from jaxmdp.core.process import Discounting, Process, Rewards, default_rtol, too_faint
+from jaxmdp.core.process import Discounting, Process, Rewards, default_rtol
 from jaxmdp.core.scheduling.batching import scheduled
 from jaxmdp.core.transitions import Transitions
 from jaxmdp.inputs import nan_unless
@@ -170,8 +170,10 @@ def solve_lanes(
 
     # Actions this far behind the best have no say in a value.
     depth: Array | float = 0.0
+    temperature: Array | float = 0.0
     log_policy, greedy_noise, greedy_rtol = None, jnp.zeros_like(leak), 0.0
     if isinstance(greedy, Softmax) and estimate.choice is not None:
+        temperature = lanes.peak(greedy.temperature)
         depth = -2 * math.log(eps) * greedy.temperature[:, None]
         _, log_policy = greedy.values_and_log_policy(estimate.q_values)
         greedy_noise = 4 * lanes.peak(estimate.choice.rounding)
@@ -187,7 +189,7 @@ def solve_lanes(
     size = jnp.abs(gain) / leak + lanes.peak(deviation)
     per_step = estimate.error + reach(bank.rounding + eps * jnp.abs(rewards.mean)) + 2**-53 * size
     error_bound = (per_step + greedy_noise) / leak + 4 * eps * size
-    faint = too_faint(size * leak, transitions.num_terms)
+    faint = rewards.too_faint(transitions.num_terms, temperature)
     error_bound = jnp.where(jnp.isnan(error_bound) | faint, jnp.inf, error_bound)
 
     # Rounding beyond the rewards' scale comes from prohibitive penalties, which other states avoid.

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmdp.core import lanes
 from jaxmdp.core.iteration.estimate import open_bank, reward_scale
 from jaxmdp.core.iteration.greedy import Greedy, Maximum, Softmax
-from jaxmdp.core.process import Discounting, Rewards, default_rtol, rounding_factor, too_faint
+from jaxmdp.core.process import Discounting, Rewards, default_rtol, rounding_factor
 from jaxmdp.core.transitions import Transitions
 
 # Banking costs two or three steps. A block's rounding is about this many times that of its change.
@@ -267,7 +267,9 @@ class Induction(NamedTuple):
         levels = lanes.stored(jnp.where(valid, decay * levels + state.rate * counts, jnp.nan))
         size = lanes.peak(levels) + lanes.peak(state.values.deviation.high) + state.largest
         error_bound = state.error_bound + state.doubt * counts[0] + _BLOCK * eps * size
-        faint = too_faint(size / discounted_count(len(levels), leak), self.transitions.num_terms)
+        temperature = lanes.peak(self.rule.temperature) if isinstance(self.rule, Softmax) else 0
+        final = lanes.peak(levels[-1] + deviations[-1])
+        faint = self.rewards.too_faint(self.transitions.num_terms, final + temperature)
         return Plan(
             values=levels[:, None] + deviations,
             levels=levels,

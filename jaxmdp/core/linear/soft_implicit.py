@@ -66,6 +66,7 @@ def _attach_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[An
     )
     direct_change = mean(q_change + bonus_change)
     chain = process.transition, policy, process.discounting._replace(limit=None)
+    # The kernel skips the groups that have no need, but only after a CPU has copied them.
     shares = if_any_needs(
         lax.stop_gradient(process.discounting).has_large_level,
         functools.partial(_long_run_shares, *lax.stop_gradient(chain)),

@@ -5,6 +5,7 @@ rewards `r` have gain `P* r` and bias `H r`. Both come from one inverse, found w
 that of the chain stopped at an *anchor* in each closed class. Terminal states absorb.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -113,6 +114,10 @@ def _class_totals(absorption: Matrix, mass: Float[Array, "S L"]) -> Float[Array,
     return _times(absorption, totals)
 
 
+def _visits_from(visits: Float[Array, "S S L"], source: Float[Array, "S L"]) -> Array:
+    return lanes.weighted_total(visits, source[:, None], 0)
+
+
 def analyse(chain: Transitions, terminal: Bool[Array, "S L"]) -> Structure | SparseStructure:
     if matrix_free(chain):
         return sparse.analyse(chain, terminal)
@@ -122,13 +127,14 @@ def analyse(chain: Transitions, terminal: Bool[Array, "S L"]) -> Structure | Spa
     recurrent = lanes.stored(graph.recurrent(reach))
     leak = stopped.safety_leak(matrix.dtype)
 
+    def departures(anchors: Array) -> Array:
+        return lanes.weighted_total(matrix, anchors.astype(matrix.dtype)[:, None], 0)
+
     def anchor_at_busiest(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         *_, traffic, attempts = carry
         anchors = lanes.stored(graph.leaders(reach, recurrent, traffic))
         visits = chain.invert(stopped.at(anchors, matrix.dtype))
-        departures = lanes.weighted_total(matrix, anchors.astype(matrix.dtype)[:, None], 0)
-        per_return = lanes.weighted_total(visits, departures[:, None], 0)
-        return anchors, visits, per_return, attempts + 1
+        return anchors, visits, _visits_from(visits, departures(anchors)), attempts + 1
 
     def unsettled(carry: tuple[Any, ...]) -> Array:
         *_, per_return, attempts = carry
@@ -136,6 +142,8 @@ def analyse(chain: Transitions, terminal: Bool[Array, "S L"]) -> Structure | Spa
 
     start = recurrent, jnp.zeros_like(matrix), lanes.total(matrix, 0), jnp.int32(0)
     anchors, visits, per_return, _ = lax.while_loop(unsettled, anchor_at_busiest, start)
+    solve = functools.partial(_visits_from, visits)
+    per_return = stopped.refined(chain, anchors, departures(anchors), per_return, solve, True)
     # What is possible must not underflow to being impossible.
     ends = jnp.where(reach & anchors, jnp.maximum(visits, leak), 0)
     total = lanes.total(ends, 1)[:, None]

@@ -1,5 +1,7 @@
 """A dense chain up to its first visit to some states, with no discount, over lanes."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,13 +11,16 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
 from jaxmdp.core.linear import mixing
-from jaxmdp.core.process import Discounting, default_rtol
-from jaxmdp.core.transitions import Transitions, as_dense
+from jaxmdp.core.process import Discounting, default_rtol, rounding_factor
+from jaxmdp.core.transitions import Transitions, as_dense, flows
+from jaxmdp.core.transitions.dense import Interleaved
 
 # Smaller chains are eliminated in the time of a few dozen sweeps.
 _MIN_SWEPT_STATES = 256
 # After this many sweeps, each has to leave less than this share of the error.
 _PATIENCE, _SLOW = 8, 0.8
+# A cycle of fewer states loses under 1e-5 in float32.
+_MIN_REFINED_STATES = 48
 
 
 def safety_leak(dtype: jnp.dtype) -> float:
@@ -33,6 +38,33 @@ def too_long(steps: Float[Array, "S L"]) -> Bool[Array, "S L"]:
     return ~(steps * safety_leak(steps.dtype) < jnp.finfo(steps.dtype).eps)
 
 
+def refined(
+    chain: Transitions,
+    stops: Bool[Array, "S L"],
+    vector: Float[Array, "S L"],
+    found: Float[Array, "S L"],
+    solve: Callable[[Array], Array],
+    transpose: bool,
+) -> Float[Array, "S L"]:
+    """Improves the sum of `vector` that `solve` has `found`.
+
+    Elimination loses about `eps` for each state along a path, which adds up where rows are alike.
+    A long wait magnifies a correction's own rounding, so only those that exceed it are made.
+    """
+    if len(found) < _MIN_REFINED_STATES or isinstance(chain, Interleaved):
+        return found
+    ended = jnp.where(stops, found, 0)
+    if transpose:
+        change, size = chain.net_inflow(found - ended), flows.inexact_part(found)
+    else:
+        change, size = (jnp.where(stops, 0, part[:, 0]) for part in chain.drift(found))
+    residual = (vector - ended) + change
+    size += jnp.abs(vector) + jnp.abs(residual)
+    correction, noise = lax.map(solve, jnp.stack([residual, size]))
+    noise *= rounding_factor(len(found)) * jnp.finfo(found.dtype).eps
+    return jnp.where(jnp.abs(correction) > noise, found + correction, found)
+
+
 def total(
     chain: Transitions, stops: Bool[Array, "S L"], vector: Float[Array, "S L"], transpose: bool
 ) -> Float[Array, "S L"]:
@@ -41,7 +73,9 @@ def total(
     def by_elimination() -> Array:
         factors = as_dense(chain).eliminate(at(stops, vector.dtype))
         lost = too_long(factors.solve(jnp.ones_like(vector))).any(0)
-        return jnp.where(lost, jnp.nan, factors.solve(vector, transpose))
+        solve = functools.partial(factors.solve, transpose=transpose)
+        found = refined(chain, stops, vector, solve(vector), solve, transpose)
+        return jnp.where(lost, jnp.nan, found)
 
     if transpose or len(vector) < _MIN_SWEPT_STATES:
         return by_elimination()

@@ -25,3 +25,9 @@ def exact_balance(
     flow = lax.reduce_precision(flows(mass / unit), info.nexp, info.nmant - 1)
     whole = jnp.round(flow)
     return (balance(whole) + balance(flow - whole)) * unit
+
+
+def inexact_part(mass: Float[Array, "S L"]) -> Float[Array, "S L"]:
+    """How much of each state's flows `exact_balance` may add up with ordinary rounding."""
+    size = jnp.abs(mass)
+    return jnp.minimum(size, 8 * len(mass) * jnp.finfo(mass.dtype).eps * size.max(0))

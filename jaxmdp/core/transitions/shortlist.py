@@ -64,13 +64,14 @@ def _nonzero_bits(rows: Float[Array, "N S"]) -> UInt32[Array, "N W"]:
 def _columns(rows: Float[Array, "N S"]) -> tuple[Int[Array, "N K"], Bool[Array, "N"]]:
     """Some nonzero columns of each row, padded with negative numbers, and whether it has more."""
     words = lanes.stored(lanes.from_batch(lanes.stored(_nonzero_bits(rows))))
+    # A CPU finds the largest of floats sooner than that of integers.
     places = lax.broadcasted_iota(jnp.float32, (len(words), 1), 0)
     each_row = jnp.arange(len(rows), dtype=jnp.int32)
 
     def take_one(words: Array, _: None) -> tuple[Array, Array]:
         place = jnp.where(words != 0, places, 0).max(0).astype(jnp.int32)
         word = words.at[place, each_row].get(**IN_RANGE)
-        bit = _WORD_BITS - 1 - lax.clz(word).astype(jnp.int32)
+        bit = _WORD_BITS - 1 - lax.clz(word).astype(jnp.int32)  # -1 if the word is 0
         rest = word & ~(jnp.uint32(1) << bit.astype(jnp.uint32))
         return words.at[place, each_row].set(rest, **IN_RANGE), bit * len(words) + place
 

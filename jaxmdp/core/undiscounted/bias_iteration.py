@@ -19,7 +19,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
-from jaxmdp.core.process import Rewards, default_rtol, too_faint
+from jaxmdp.core.process import Rewards, default_rtol
 from jaxmdp.core.transitions import Transitions, matrix_free
 from jaxmdp.core.undiscounted.expansion import Expansion, LongRun, Term, summarise
 
@@ -178,7 +178,6 @@ def _describe(
     time = structure.steps()
     nearer = expansion.transitions.expect(time) < (1 - expansion.rounding) * time[:, None]
     sound = (jnp.isfinite(long_run.bias) & ~jnp.isnan(error)).all(0) & ~found.unresolved
-    sound &= ~too_faint(lanes.peak(expansion.mean(bias.size)), structure.num_terms)
     tolerance = _tolerance(expansion, bias)
     scattered = expansion.scatter(bias, lanes.peak(error) > tolerance) > tolerance
     return Optimum(
@@ -280,4 +279,5 @@ def optimise(
         blank, actions, actions, blank.steps, limit > 0, blank.steps, lowest, blank.error, lowest
     )
     end = lax.while_loop(lambda search: search.active.any(), step, lanes.widen(start, num_lanes))
-    return end.optimum._replace(accurate=end.optimum.accurate & end.optimum.finished)
+    trusted = end.optimum.finished & ~rewards.too_faint(transitions.num_terms)
+    return end.optimum._replace(accurate=end.optimum.accurate & trusted)

@@ -23,6 +23,7 @@ from jaxmdp.core.transitions import Transitions
 _MAX_ROUNDS = 12
 # Errors with equal signs, and three sets with random ones, which are rarely all small by chance.
 _NUM_PROBES = 4
+# Multiplying by any of these changes how every entry rounds.
 _OTHER_UNITS = (0.587, 0.713, 0.839, 0.941)
 
 

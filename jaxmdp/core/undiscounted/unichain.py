@@ -19,7 +19,7 @@ _MAX_LOSS = 2e-4
 # The refinement leaves at most this many times the square of that loss.
 _LEFT_UNREFINED = 8
 _ROUNDS_OF_SIGNS = 4
-# Every state is taken to round at least this much as the worst, so that none is overlooked.
+# Each state's error counts as at least this share of the largest, so that none is overlooked.
 _SMALLEST_SHARE = 1 / 8
 
 

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp.core import lanes
-from jaxmdp.core.process import Discounting, Rewards, default_rtol, rounding_factor, too_faint
+from jaxmdp.core.process import Discounting, Rewards, default_rtol, rounding_factor
 from jaxmdp.core.structure import propagation
 from jaxmdp.core.transitions import Transitions, as_dense, matrix_free, shortlist
 from jaxmdp.core.transitions.split import Split
@@ -27,7 +27,7 @@ _USUAL_SIZE = 4
 _SWEEPS_PER_DEPTH, _MIN_SWEEPS = 16, 256
 _SWEEPS_PER_CHECK = 8
 # Smaller dense chains are eliminated in about the time that listing and sweeping them takes.
-_MIN_SWEPT_STATES = 512
+_MIN_LISTED_STATES = 512
 
 # Takes a vector that is 0 in terminal states, and gives its expected sum up to them.
 _Total = Callable[[Float[Array, "S L"]], Float[Array, "S L"]]
@@ -44,7 +44,8 @@ def confirm(
 ) -> Trial:
     """Tries `actions` and improvements, up to `limit` policies."""
     table = lanes.widen(rewards.minus(0), num_lanes)
-    limit = lanes.widen(jnp.where(terminal.any(0), limit, 0), num_lanes)
+    applies = terminal.any(0) & ~rewards.too_faint(transitions.num_terms)
+    limit = lanes.widen(jnp.where(applies, limit, 0), num_lanes)
 
     def attempt(transitions: Transitions, method: Callable[..., _Total], limit: Array) -> Trial:
         judge = _judge(transitions, table, rewards.spread, terminal, method)
@@ -52,7 +53,7 @@ def confirm(
 
     if matrix_free(transitions):
         return attempt(transitions, _by_sweeps, limit)
-    if not shortlist.suits(transitions) or len(table) < _MIN_SWEPT_STATES:
+    if not shortlist.suits(transitions) or len(table) < _MIN_LISTED_STATES:
         return attempt(transitions, _by_elimination, limit)
     blank = trials.untried(table, actions, jnp.zeros(num_lanes, bool))
     swept = shortlist.if_rows_fit(
@@ -68,7 +69,10 @@ def _by_elimination(chain: Transitions, terminal: Bool[Array, "S L"]) -> _Total:
 
 
 def _by_sweeps(chain: Split, terminal: Bool[Array, "S L"]) -> _Total:
-    """Gives NaN unless the chain ends within a few times the steps that it needs at least."""
+    """Gives NaN if the chain takes much longer to end than it could.
+
+    `stopped.total` would need the chain to mix first, which one that heads for its end never does.
+    """
     ends, depth = propagation.highest(chain.moves(terminal), terminal.astype(jnp.int32))
     limit = jnp.where(ends.all(0), _MIN_SWEEPS + _SWEEPS_PER_DEPTH * depth, 0)
 
@@ -135,7 +139,6 @@ def _judge(
         # A tied action that gets no nearer to the end may only postpone it.
         doubtful = live & ~((advantages + noise < multiple * saved) & (~tied | (saved > 0)))
         sound = terminal | (step_error < multiple * lanes.under(actions, saved))
-        faint = too_faint(lanes.peak(reward), transitions.num_terms)
         return Verdict(
             gain=zero,
             bias=values + low,
@@ -145,7 +148,7 @@ def _judge(
             tied=tied,
             gain_error=zero,
             bias_error=multiple * most + 2 * eps * scale,
-            holds=~(lanes.largest(lanes.best(doubtful) | ~sound, 0) | faint),
+            holds=~lanes.largest(lanes.best(doubtful) | ~sound, 0),
         )
 
     return judge

@@ -182,3 +182,15 @@ def test_status_is_honest_beyond_the_promised_discounts(rng, size, discount):
         if solution.status[index] != jaxmdp.Status.PRECISION_LIMIT:
             assert solution.converged[index]
             assert error <= 1e-5 * np.abs(best).max()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [32, 78])
+def test_visits_round_a_cycle_with_many_rare_jumps(size):
+    """Each row is one large entry and many equal small ones, which all round the same way."""
+    for jump in (1e-3, 1e-4, 1e-5):
+        rows = (1 - jump) * np.roll(np.eye(size), 1, 1) + jump / size
+        mdp = jaxmdp.reward_process(rows, np.zeros(size), 0.9999, initial=np.eye(size)[0])
+        expected = np.linalg.inv(np.eye(size) - 0.9999 * rows)
+        assert relative_error(jaxmdp.occupancy(mdp, None)[:, 0], expected[0]) <= 1e-5
+        assert relative_error(jaxmdp.successor_representation(mdp, None), expected) <= 1e-5

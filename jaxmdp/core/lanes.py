@@ -77,6 +77,18 @@ def weighted_total(array: Array, weights: Array, axis: int) -> Array:
     return functools.reduce(lax.add, products)
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def pairwise_total(array: Array, axis: int) -> Array:
+    """`total`, in which a large term is rounded a few times and not once for every small one."""
+    if array.shape[axis] <= SHORT_AXIS:
+        return total(array, axis)
+    array = stored(array)
+    while (size := array.shape[axis]) > 1:
+        array = jnp.pad(array, [(0, size % 2 * (x == axis)) for x in range(array.ndim)])
+        array = lax.add(*jnp.split(array, 2, axis))
+    return array.squeeze(axis)
+
+
 def fused_totals(pair: tuple[Array, Array], axis: int) -> tuple[Array, Array]:
     """Two sums that a CPU takes as it computes their terms.
 

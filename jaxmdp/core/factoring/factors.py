@@ -101,7 +101,7 @@ def _eliminate(flow: Array, leak: Array, row_axis: int, pivots_per_pass: int) ->
             for earlier_into, earlier_out in found:
                 into += earlier_into * at(earlier_out, k, column_axis)
                 out += at(earlier_into, k, row_axis) * earlier_out
-            onward = lanes.total(jnp.where(columns > k, out, 0), column_axis)
+            onward = lanes.pairwise_total(jnp.where(columns > k, out, 0), column_axis)
             lost = at(leak, k, row_axis)
             stays = 1 / (jnp.expand_dims(onward, column_axis) + lost)
             stays = jnp.where(k < size, stays, 0) if size % pivots_per_pass else stays

@@ -33,7 +33,7 @@ def settle(
     def exits(table: Array, pivots: Array, k: Array | int) -> tuple[Array, Array, Array]:
         row = lax.dynamic_index_in_dim(table, k, 0, keepdims=False)
         row = jnp.where((states > k) | (pivots == 0), row, 0)
-        pivot = lanes.total(row, 0)
+        pivot = lanes.pairwise_total(row, 0)
         column = jnp.where(sources > k, lax.dynamic_index_in_dim(table, k, 1), 0)
         return row / jnp.where(pivot > 0, pivot, 1), column, pivot
 

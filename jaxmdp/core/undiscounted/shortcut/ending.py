@@ -84,8 +84,8 @@ def _by_sweeps(chain: Split, terminal: Bool[Array, "S L"]) -> _Total:
             return total + term, jnp.where(terminal, 0, chain.expect(term)[:, 0])
 
         def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            sums = lax.fori_loop(0, _SWEEPS_PER_CHECK, sweep, carry[:2])
-            return *sums, carry[2] + _SWEEPS_PER_CHECK
+            total, term = lax.fori_loop(0, _SWEEPS_PER_CHECK, sweep, carry[:2])
+            return total, term, carry[2] + _SWEEPS_PER_CHECK
 
         def going(carry: tuple[Array, ...]) -> Array:
             return ((lanes.peak(carry[1]) > negligible) & (carry[2] < limit)).any()

@@ -8,6 +8,7 @@ import jaxmdp
 from jaxmdp.core.factoring import factors, on_chip
 from jaxmdp.core.iteration import choice
 from jaxmdp.core.scheduling import batching, stragglers
+from jaxmdp.core.transitions import shortlist
 from tests import models, reference
 from tests.marks import slow
 from tests.reference import RTOL, relative_error
@@ -107,7 +108,7 @@ def test_large_chains_that_look_as_if_they_mix_at_once():
 
 @pytest.mark.slow
 def test_dense_rows_with_few_next_states(rng, monkeypatch):
-    monkeypatch.setattr(choice, "_MIN_SHORTLISTED_STATES", 0)
+    monkeypatch.setattr(shortlist, "_MIN_STATES", 0)
     monkeypatch.setattr(choice, "_LISTED_ENTRY_COST", 1)
     # A size that no other test uses. Some rows of the last maze are too long to list.
     mazes = jaxmdp.problems.maze(jax.random.split(jax.random.key(0), 4), 11, 13)

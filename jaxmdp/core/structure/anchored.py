@@ -114,10 +114,6 @@ def _class_totals(absorption: Matrix, mass: Float[Array, "S L"]) -> Float[Array,
     return _times(absorption, totals)
 
 
-def _visits_from(visits: Float[Array, "S S L"], source: Float[Array, "S L"]) -> Array:
-    return lanes.weighted_total(visits, source[:, None], 0)
-
-
 def analyse(chain: Transitions, terminal: Bool[Array, "S L"]) -> Structure | SparseStructure:
     if matrix_free(chain):
         return sparse.analyse(chain, terminal)
@@ -134,7 +130,8 @@ def analyse(chain: Transitions, terminal: Bool[Array, "S L"]) -> Structure | Spa
         *_, traffic, attempts = carry
         anchors = lanes.stored(graph.leaders(reach, recurrent, traffic))
         visits = chain.invert(stopped.at(anchors, matrix.dtype))
-        return anchors, visits, _visits_from(visits, departures(anchors)), attempts + 1
+        per_return = Inverse(visits).solve(departures(anchors), transpose=True)
+        return anchors, visits, per_return, attempts + 1
 
     def unsettled(carry: tuple[Any, ...]) -> Array:
         *_, per_return, attempts = carry
@@ -142,7 +139,7 @@ def analyse(chain: Transitions, terminal: Bool[Array, "S L"]) -> Structure | Spa
 
     start = recurrent, jnp.zeros_like(matrix), lanes.total(matrix, 0), jnp.int32(0)
     anchors, visits, per_return, _ = lax.while_loop(unsettled, anchor_at_busiest, start)
-    solve = functools.partial(_visits_from, visits)
+    solve = functools.partial(Inverse(visits).solve, transpose=True)
     per_return = stopped.refined(chain, anchors, departures(anchors), per_return, solve, True)
     # What is possible must not underflow to being impossible.
     ends = jnp.where(reach & anchors, jnp.maximum(visits, leak), 0)

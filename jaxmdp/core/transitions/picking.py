@@ -16,7 +16,7 @@ from jaxmdp.core.transitions.dense import Stacked
 
 # Enough rows for two cores to share, and few enough to stay in their cache.
 _CHUNK = 256
-# Each row is read in this many pieces. With half or twice as many, a pass takes a fifth longer.
+# Each row is read in this many pieces. Eight are about as quick, and sixteen a fifth slower.
 _PIECES = 10
 # A picked row costs as much as this many in a pass over them all.
 _PICKED_ROW_COST = 2.5
